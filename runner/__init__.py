@@ -1,0 +1,1 @@
+"""The benchmark's rules, free of Ray and of any framework."""

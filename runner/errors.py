@@ -1,0 +1,40 @@
+"""The errors that users see as a message rather than as our traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AlgorayError(Exception):
+    """Anything that algoray explains in its own words."""
+
+
+class UsageError(AlgorayError):
+    """Bad input; the message names the value, the cause and the way out."""
+
+
+class StorageError(AlgorayError):
+    """Results or checkpoints could not be written or read."""
+
+
+class TrialError(AlgorayError):
+    """A trial crashed; the message holds the traceback of the code at fault."""
+
+
+class WorkerLostError(AlgorayError):
+    """A worker went away through no fault of the submission, so a restart may succeed."""
+
+
+class SuspendedError(AlgorayError):
+    """A trial was asked to stop early, and can be resumed."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Return the error for a name that is not among the known ones.
+
+    >>> print(unknown("workload", "mnsit", ["mnist", "digits"]))
+    Unknown workload 'mnsit'. Did you mean 'mnist'? Choose from: digits, mnist.
+    """
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

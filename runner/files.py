@@ -1,0 +1,77 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from algoray.runner.errors import StorageError, UsageError
+
+
+def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace the file's content in one move; `durable` also waits for the disk."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def strict_json(value: Any) -> str:
+    """Return JSON that any parser reads: NaN and infinities become null.
+
+    >>> strict_json([float("nan")]).split()
+    ['[', 'null', ']']
+    """
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=2) + "\n"
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Make the folder, and prove that a file can be written in it."""
+    probe = folder / f".probe.{uuid.uuid4().hex[:8]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"probe")
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {folder}: {error.strerror}. Give {flag} a folder you can write to."
+        ) from None
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Turn a failed write into an error that says how to carry on."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Could not write {what}: {error.strerror or error}. Earlier checkpoints are whole. "
+            "Free some disk space or mend the storage, then run again with --resume."
+        ) from None
+
+
+def require_version(found: object, newest: int, path: Path) -> None:
+    """Refuse a stored format that this release does not know."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise UsageError(
+            f"{path} has format version {found}, and this algoray reads up to {newest}. "
+            "Upgrade algoray."
+        )
