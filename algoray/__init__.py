@@ -1,1 +1,41 @@
 """Run AlgoPerf submissions, unchanged, on anything from a laptop to a Ray cluster."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from algoray.api import load_workload, mesh, run
+    from algoray.runner import spec
+    from algoray.runner.errors import AlgorayError, TrialError, UsageError
+    from algoray.runner.result import Result
+    from algoray.trainers import sharding
+
+__version__ = "0.1.0"
+__all__ = [
+    "AlgorayError",
+    "Result",
+    "TrialError",
+    "UsageError",
+    "load_workload",
+    "mesh",
+    "run",
+    "sharding",
+    "spec",
+]
+
+# Loaded on first use, so that `algoray --help` imports next to nothing.
+_MODULES = {"spec": "algoray.runner.spec", "sharding": "algoray.trainers.sharding"}
+_HOMES = {
+    "AlgorayError": "algoray.runner.errors",
+    "TrialError": "algoray.runner.errors",
+    "UsageError": "algoray.runner.errors",
+    "Result": "algoray.runner.result",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(_MODULES[name])
+    if name in __all__:
+        return getattr(importlib.import_module(_HOMES.get(name, "algoray.api")), name)
+    raise AttributeError(f"module 'algoray' has no attribute {name!r}")

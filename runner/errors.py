@@ -1,7 +1,8 @@
 """The errors that users see as a message rather than as our traceback."""
 
 import difflib
-from collections.abc import Iterable
+import importlib.util
+from collections.abc import Iterable, Mapping
 
 
 class AlgorayError(Exception):
@@ -10,6 +11,10 @@ class AlgorayError(Exception):
 
 class UsageError(AlgorayError):
     """Bad input; the message names the value, the cause and the way out."""
+
+
+class NewerFormatError(UsageError):
+    """A later release wrote the file, so it must not be taken for damaged."""
 
 
 class StorageError(AlgorayError):
@@ -38,3 +43,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+def require_modules(needs: Mapping[str, str], user: str) -> None:
+    """Refuse to go on without these modules, each given with the extra that installs it."""
+    for module, extra in needs.items():
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"{user} needs the package {module!r}, which is not installed. Install algoray's "
+                f"[{extra}] extra: in a checkout, pip install '.[{extra}]'"
+            )

@@ -4,12 +4,13 @@ import json
 import math
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from algoray.runner.errors import StorageError, UsageError
+from algoray.runner.errors import NewerFormatError, StorageError, UsageError
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
@@ -71,7 +72,34 @@ def writing(what: object) -> Iterator[None]:
 def require_version(found: object, newest: int, path: Path) -> None:
     """Refuse a stored format that this release does not know."""
     if not isinstance(found, int) or not 1 <= found <= newest:
-        raise UsageError(
+        raise NewerFormatError(
             f"{path} has format version {found}, and this algoray reads up to {newest}. "
             "Upgrade algoray."
         )
+
+
+def checksum(path: Path) -> int:
+    """Return the CRC-32 of the file's content."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+@contextmanager
+def exclusive(folder: Path, holder: str) -> Iterator[None]:
+    """Keep other algoray commands away from a folder; the lock ends with the process."""
+    import filelock
+
+    lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another {holder} is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,53 @@
+"""The order of examples, as a pure function of the seed and the position in the stream."""
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algoray.runner.data import Share
+
+_SHUFFLE, _AUGMENT, _SUBSET = range(3)
+
+
+def generator(seed: int, *position: int) -> np.random.Generator:
+    """Return the generator for one purpose and place, so that a resume has none to restore."""
+    # Two fixed words for the seed, or a long seed could equal a short one plus a position.
+    return np.random.default_rng([*divmod(seed % 2**64, 2**32), *position])
+
+
+@functools.lru_cache(maxsize=4)
+def permutation(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
+    """Return the epoch's order of `size` things."""
+    order = generator(seed, _SHUFFLE, epoch).permutation(size)
+    order.flags.writeable = False
+    return order
+
+
+def stream(seed: int, start: int, count: int, size: int) -> NDArray[np.int64]:
+    """Return `count` positions from `start` on, in an endless run of shuffled epochs.
+
+    >>> sorted(stream(seed=0, start=3, count=3, size=3).tolist())
+    [0, 1, 2]
+    """
+    epoch, offset = divmod(start, size)
+    pieces = [permutation(seed, epoch, size)[offset : offset + count]]
+    while count := count - len(pieces[-1]):
+        epoch += 1
+        pieces.append(permutation(seed, epoch, size)[:count])
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def batch_positions(seed: int, index: int, share: Share, size: int) -> NDArray[np.int64]:
+    """Return the examples in the worker's part of a training batch."""
+    return stream(seed, index * share.batch_size + share.rows.start, share.size, size)
+
+
+def batch_generator(seed: int, index: int) -> np.random.Generator:
+    """Return the generator for a batch's augmentation: draw for all rows, keep `share.rows`."""
+    return generator(seed, _AUGMENT, index)
+
+
+def subset(seed: int, count: int, size: int) -> NDArray[np.int64]:
+    """Return the training examples on which a trial is evaluated, in stored order."""
+    return np.sort(generator(seed, _SUBSET).choice(size, min(count, size), replace=False))

@@ -1,0 +1,1 @@
+"""Each framework's mesh, placement, sharding, compilation and saved state."""

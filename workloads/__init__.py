@@ -1,0 +1,1 @@
+"""The workloads: a folder each, with facts, metrics and a model per framework."""

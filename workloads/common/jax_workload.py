@@ -1,0 +1,108 @@
+"""What every JAX workload does alike; a subclass supplies `init`, `forward` and the loss."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from algoray.runner import spec
+from algoray.runner.facts import Model
+from algoray.trainers import jax_mesh, jax_sharding
+from algoray.workloads.common.parameter_types import flax_type
+from algoray.workloads.common.workload import BaseWorkload, Pass
+
+
+def shapes_of(params: Any) -> Any:
+    """Return the tree with a `ShapeTuple` for each array."""
+    return jax.tree.map(lambda leaf: spec.ShapeTuple(tuple(leaf.shape)), params)
+
+
+def types_of(shapes: Any) -> Any:
+    """Return the tree with a `ParameterType` for each leaf."""
+    return jax.tree.map_with_path(lambda path, _: flax_type([key.key for key in path]), shapes)
+
+
+class JaxWorkload(BaseWorkload[Model]):
+    """A workload in JAX."""
+
+    # The top-level key of the output layer.
+    output_key: str
+
+    @abc.abstractmethod
+    def init(self, rng: jax.Array) -> tuple[Any, Any]:
+        """Return new parameters and model state as plain dicts; it runs inside `jit`."""
+
+    @abc.abstractmethod
+    def forward(
+        self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
+    ) -> tuple[Any, Any]:
+        """Return float32 logits and the new state, eagerly or inside `jit` or a submission's map."""
+
+    @property
+    def dtype(self) -> Any:
+        """The type in which layers compute; parameters stay float32."""
+        return jnp.bfloat16 if self.setup.precision == "bf16" else jnp.float32
+
+    @functools.cached_property
+    def _outline(self) -> tuple[Any, Any]:
+        outline: tuple[Any, Any] = jax.eval_shape(self.init, np.zeros(2, np.uint32))
+        return outline
+
+    @functools.cached_property
+    def param_shapes(self) -> spec.ParameterShapeTree:
+        return dict(shapes_of(self._outline[0]))
+
+    @functools.cached_property
+    def model_params_types(self) -> spec.ParameterTypeTree:
+        return dict(types_of(self.param_shapes))
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key == self.output_key
+
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
+        if dropout_rate is not None:
+            self.default_dropout_rate = dropout_rate
+        # A key on the host suits any placement of the result.
+        key = np.asarray(jax.random.key_data(rng))
+        if self.setup.pmap:
+            made: spec.ModelInitState = jax_mesh.copy_per_device(jax.jit(self.init)(key))
+            return made
+        layout = (jax_sharding.parameter_layout(self._outline[0]), jax_mesh.replicated())
+        made = jax.jit(self.init, out_shardings=layout)(key)
+        return made
+
+    def model_fn(
+        self,
+        params: spec.ParameterContainer,
+        augmented_and_preprocessed_input_batch: Mapping[str, spec.Tensor],
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        dropout_rate: spec.Tensor = None,
+        *,
+        use_running_average_bn: bool | None = None,
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        how = Pass(
+            train=mode == spec.ForwardPassMode.TRAIN,
+            update_batch_norm=update_batch_norm,
+            dropout_rate=self.default_dropout_rate if dropout_rate is None else dropout_rate,
+            rng=rng,
+            use_running_average_bn=use_running_average_bn,
+        )
+        return self.forward(params, augmented_and_preprocessed_input_batch, model_state, how)
+
+    def output_activation_fn(self, logits_batch: Any, framework: str = "jax") -> Any:
+        if self.loss_type in (spec.LossType.SOFTMAX_CROSS_ENTROPY, spec.LossType.CTC_LOSS):
+            return jax.nn.softmax(logits_batch)
+        sigmoid = self.loss_type == spec.LossType.SIGMOID_CROSS_ENTROPY
+        return jax.nn.sigmoid(logits_batch) if sigmoid else logits_batch

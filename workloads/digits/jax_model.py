@@ -1,0 +1,5 @@
+"""`digits` in JAX."""
+
+from algoray.workloads.common.jax_mlp import JaxMlp
+
+Workload = JaxMlp

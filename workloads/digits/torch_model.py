@@ -1,0 +1,5 @@
+"""`digits` in PyTorch."""
+
+from algoray.workloads.common.torch_mlp import TorchMlp
+
+Workload = TorchMlp

@@ -1,0 +1,1 @@
+"""The benchmark's development workload: a small MLP on MNIST."""
