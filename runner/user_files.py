@@ -38,6 +38,20 @@ class _Loader(yaml.SafeLoader):
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: Any) -> int | float | str:
+        # YAML 1.1 takes 010 for eight and 1:30 for ninety, whatever the unit.
+        if ":" in node.value:
+            return str(node.value)
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        return int(node.value.replace("_", "")) if decimal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^0\d+$"), ["0"])
+
 
 # YAML 1.1 takes 1e-3 for text, which nobody who types a learning rate means.
 _Loader.add_implicit_resolver(
@@ -45,6 +59,35 @@ _Loader.add_implicit_resolver(
     re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+0123456789."),
 )
+
+
+_SLIPS = (
+    (r"\A\s*\Z", "it is empty"),
+    (r"^ *```", "it has a Markdown fence (```)"),
+    (r"[\u201c\u201d\u2018\u2019]", "it has curly quotes"),
+    (r"\u00a0", "it has a no-break space"),
+)
+_JSON_SLIPS = (
+    (r"^[ \t]*(//|/\*|#)|\s//", "JSON allows no comments, though a .yaml file does"),
+    (r",\s*[\]}]", "JSON allows no comma before a closing bracket"),
+    (r"[{,]\s*'|:\s*(True|False|None)\b", "JSON wants double quotes, and true, false and null"),
+    (r"\A\s*(- )?\w+:", "this looks like YAML, which needs a name that ends in .yaml"),
+)
+
+
+def _cause(error: Exception, text: str) -> str:
+    """Return the parser's complaint on one line, with the slip that is likely behind it."""
+    complaint, slips = str(error), list(_SLIPS)
+    if isinstance(error, json.JSONDecodeError):
+        complaint = f"{error.msg} at line {error.lineno}, column {error.colno}"
+        slips += _JSON_SLIPS
+    elif isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        complaint = f"{error.problem} at line {error.problem_mark.line + 1}"
+        slips.append((r"^ *\t", "YAML is indented with spaces, not tabs"))
+    elif isinstance(error, UnicodeError):
+        return "it is not text in UTF-8 or UTF-16"
+    found = (slip for pattern, slip in slips if re.search(pattern, text, re.MULTILINE))
+    return f"{complaint} ({slip})" if (slip := next(found, None)) else complaint
 
 
 def read_document(path: Path, kind: str) -> Any:
@@ -58,7 +101,7 @@ def read_document(path: Path, kind: str) -> Any:
         ) from None
     if len(raw) > LIMIT_BYTES:
         raise UsageError(f"The {kind} {path} is over the limit of 1 MiB. Is it the right file?")
-    suffix = path.suffix.lower()
+    suffix, text = path.suffix.lower(), ""
     try:
         text = decode(raw)
         if suffix in (".yaml", ".yml"):
@@ -71,5 +114,6 @@ def read_document(path: Path, kind: str) -> Any:
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         form = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(suffix, "JSON")
         raise UsageError(
-            f"The {kind} {path} is not valid {form}: {error}. Correct it and run again."
+            f"The {kind} {path} is not valid {form}: {_cause(error, text)}. "
+            "Correct it and run again."
         ) from None
