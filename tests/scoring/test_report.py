@@ -1,0 +1,120 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from algoray.cli.report import report
+from algoray.runner.errors import UsageError
+from tests.scoring.logs import official_trial, our_trial, public
+
+MARKUP_NAME = "_<img src=x onerror=document.title=1> & $a_$"
+# Runs in the page once it has loaded, and leaves what it measured in the DOM.
+PROBE = """<script>
+let errors = [];
+addEventListener("error", event => errors.push(event.message));
+addEventListener("load", () => {
+  const all = selector => [...document.querySelectorAll(selector)];
+  const outside = all("figure svg").filter(svg => svg.checkVisibility()).flatMap(svg => {
+    const frame = svg.getBoundingClientRect();
+    return [...svg.querySelectorAll("text")].filter(text => {
+      const box = text.getBoundingClientRect();
+      return box.left < frame.left - 1 || box.right > frame.right + 1
+        || box.top < frame.top - 1 || box.bottom > frame.bottom + 1;
+    });
+  });
+  all("#leaderboard tbody tr")[0].dispatchEvent(new Event("mouseenter"));
+  const found = {
+    errors,
+    names: all("#leaderboard tbody .name").map(cell => cell.childNodes[1].textContent),
+    figures: all("figure[id] svg").map(svg => svg.getBoundingClientRect().height > 50),
+    labels: all("figure svg text").map(text => text.textContent),
+    outside: outside.map(text => text.textContent),
+    overflowing: [document.documentElement, ...all(".scroll")]
+      .filter(box => box.scrollWidth > box.clientWidth).length,
+    fetched: performance.getEntriesByType("resource").length + all("img, script[src]").length,
+    dimmed: all("#profiles .dim[id$=-profile]").length,
+  };
+  document.body.innerHTML = "<pre id=found></pre>";
+  document.getElementById("found").textContent = JSON.stringify(found);
+});
+</script>"""
+
+
+def browse(page):
+    browser = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    probed = page.with_name("probed.html")
+    probed.write_bytes(page.read_bytes().replace(b"<head>", b"<head>" + PROBE.encode(), 1))
+    command = [
+        browser,
+        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update"),
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={page.parent / 'profile'}",
+        *("--window-size=1200,900", "--dump-dom", probed.as_uri()),
+    ]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(html.unescape(re.search(r'<pre id="found">(.*?)</pre>', dom, re.S)[1]))
+
+
+def assert_sound(found, submissions):
+    assert found["errors"] == found["outside"] == []
+    assert found["overflowing"] == found["fetched"] == 0
+    assert len(found["names"]) == submissions
+    assert found["figures"] == [True] * 3
+    assert found["dimmed"] == submissions - 1
+
+
+def test_a_sweep_gets_a_page_and_its_figures_as_pdf(tmp_path, capsys):
+    root = tmp_path / "results"
+    for trial, time_s in enumerate([2.0, None, 3.0], 1):
+        point = {"rate": 10.0**-trial, "style": f"<b>{trial}", "fixed": 1}
+        our_trial(root, f"a/study_0/digits_jax/trial_{trial}", time_s, point=point)
+    our_trial(root, "a/study_0/digits_jax/trial_4", None, status="pruned", table=False)
+    (root / "notes.txt").touch()
+    report(root, pdf=tmp_path / "figures")
+    page = (root / "report.html").read_text()
+    assert "report.html" in capsys.readouterr().out
+    assert all(part in page for part in ("≥ 0.95", "budget", "&lt;b&gt;1", "pruned", "notes.txt"))
+    assert "<b>1" not in page
+    assert str(tmp_path) not in page
+    assert {path.stem: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()} == (
+        dict.fromkeys(
+            ["performance_profiles", "curves", "time_spent", "hyperparameters_a"], b"%PDF"
+        )
+    )
+
+
+def test_a_sweep_in_which_nothing_ran_still_gets_a_page(tmp_path):
+    our_trial(tmp_path, "a/study_0/digits_jax/trial_1", None, status="failed", table=False)
+    report(tmp_path, out=tmp_path / "page.html")
+    assert "1 failed trial" in (tmp_path / "page.html").read_text()
+    with pytest.raises(UsageError, match="Give --pdf a folder"):
+        report(tmp_path, pdf=tmp_path / "page.html")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 17])
+def test_the_page_works_offline_in_a_browser(tmp_path, count):
+    names = [MARKUP_NAME, *(f"optimizer_with_a_rather_long_name_{n}" for n in range(1, count))]
+    for number, name in enumerate(names):
+        for workload in ("ogbg", "wmt", "criteo1tb", "librispeech_deepspeech"):
+            where = f"{name}/study_0/{workload}_jax/trial_1"
+            official_trial(tmp_path / "logs", where, 2000.0 + 300 * number, evaluations=12)
+    report(tmp_path / "logs", out=tmp_path)
+    found = browse(tmp_path / "report.html")
+    assert_sound(found, count)
+    assert found["names"][0].strip() == MARKUP_NAME
+    assert any(label.startswith("_<img") and label.endswith("$a_$") for label in found["labels"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v0.5_external_tuning", "a100_self_tuning"])
+def test_the_public_logs_make_a_sound_page(tmp_path, name):
+    root, expected = public(name)
+    report(root, out=tmp_path, reference=expected["reference"])
+    assert_sound(browse(tmp_path / "report.html"), len(expected["submissions"]))
