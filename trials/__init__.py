@@ -1,0 +1,1 @@
+"""Assembling one trial, and planning and pruning a sweep, without Ray."""
