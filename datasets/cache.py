@@ -86,6 +86,14 @@ class Column:
             rows[here] = self.chunks[home][positions[here] - self.starts[home]]
         return rows
 
+    def span(self, start: int, stop: int) -> list[NDArray[Any]]:
+        """Return views that together hold these consecutive rows."""
+        first, last = np.searchsorted(self.starts, [start, stop - 1], side="right") - 1
+        return [
+            self.chunks[home][max(start - self.starts[home], 0) : stop - self.starts[home]]
+            for home in range(first, last + 1)
+        ]
+
     def whole(self) -> NDArray[Any]:
         """Return all rows as one array, in memory if they lie in several chunks."""
         return self.chunks[0] if len(self.chunks) == 1 else np.concatenate(self.chunks)
@@ -171,11 +179,12 @@ class Cache:
 
     def shards(self, split: str) -> list[pa.Table]:
         """Return the split's shards in order; mapping them reads nothing yet."""
-        return [
-            pa.ipc.open_file(pa.memory_map(str(self.folder / entry.name))).read_all()
-            for entry in self.entries
-            if entry.split == split
-        ]
+        return [self.shard(entry) for entry in self.entries if entry.split == split]
+
+    def shard(self, entry: Entry) -> pa.Table:
+        # The mapping outlives the file, so a corpus of many shards holds no descriptors.
+        with pa.memory_map(str(self.folder / entry.name)) as file:
+            return pa.ipc.open_file(file).read_all()
 
     def table(self, split: str) -> pa.Table:
         return pa.concat_tables(self.shards(split))

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from algoray.datasets.cache import Entry, to_table
+from algoray.datasets.cache import Cache, Entry, to_table
 from algoray.datasets.download import Download
 from algoray.runner.errors import unknown
 
@@ -79,6 +79,8 @@ class Plan:
     departures: Sequence[str] = ()
     # JSON for the manifest.
     details: Mapping[str, Any] = field(default_factory=dict)
+    # Sees all jobs' files before they become the cache: returns further departures, or raises.
+    review: Callable[[Cache], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)

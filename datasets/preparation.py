@@ -165,8 +165,9 @@ def _publish(
         entries += done
         departures += json.loads(_receipt(work, job).read_bytes())["departures"]
     details = {**plan.details, "request": asked}
-    unique = tuple(dict.fromkeys(departures))
-    Cache(work, corpus.name, corpus.revision, tuple(entries), unique, details).write_manifest()
+    draft = Cache(work, corpus.name, corpus.revision, tuple(entries), (), details)
+    departures += plan.review(draft) if plan.review else ()
+    dataclasses.replace(draft, departures=tuple(dict.fromkeys(departures))).write_manifest()
     replaced = folder.with_name(f"{folder.name}.replaced")
     shutil.rmtree(replaced, ignore_errors=True)
     if folder.exists():
