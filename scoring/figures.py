@@ -150,7 +150,7 @@ def _draw_curves(
         axes.plot(curve.clock_s[rows] / unit_s, curve.values[rows], **look, **dots)
         if trial.time_s < math.inf and "alpha" not in look:
             value = curve.values[int(trial.evaluations) - 1]
-            ring = look | {"ls": "", "zorder": 5, "gid": f"{look['gid']}-hit"}
+            ring: dict[str, Any] = look | {"ls": "", "zorder": 5, "gid": f"{look['gid']}-hit"}
             axes.plot(trial.time_s / unit_s, value, marker="o", ms=5, mec="white", mew=0.7, **ring)
 
     # The first evaluations, and runs that diverged, would flatten what matters: the last stretch.
@@ -206,17 +206,13 @@ def hyperparameter_figure(board: Scoreboard, row: Standing) -> Figure | None:
     for number, (axes, name) in enumerate(zip(panels, names, strict=True)):
         trials = [entry for entry in tried if name in entry[1]]
         places = _place(axes, [point[name] for _, point, _ in trials])
-        # Misses lie in a band above the times, each workload in its own lane.
-        heights = [
-            min(share, top * (1.03 + 0.2 * (present.index(workload) + 0.5) / len(present)))
-            for workload, _, share in trials
-        ]
+        heights = [min(share, top * 1.13) for _, _, share in trials]  # Misses lie in a band.
         marks = dict.fromkeys(zip(places, heights, (entry[0] for entry in trials), strict=True))
         for workload in present:
             points = np.array([(x, y) for x, y, owner in marks if owner == workload]).reshape(-1, 2)
             colour = COLOURS[workload % len(COLOURS)]
             # Workloads share their points, so each is nudged sideways to stay in view.
-            nudge = 1.3 * (present.index(workload) - (len(present) - 1) / 2)
+            nudge = 1.8 * (present.index(workload) - (len(present) - 1) / 2)
             nudged = offset_copy(axes.transData, figure, x=nudge, units="points")
             size = 3.6 if len(tried) > 40 else 6
             (dots,) = axes.plot(*points.T, "o", ms=size, color=colour, alpha=0.8, mew=0)
@@ -246,7 +242,7 @@ def _place(axes: Axes, values: list[Any]) -> list[float]:
             style.plain_log_ticks(axes.xaxis, math.log10(max(values) / min(values)))
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.margins(x=0.08)
+        axes.margins(x=0.1)
         return values
     labels = sorted({str(value) for value in values})
     axes.set_xticks(range(len(labels)), [style.shorten(label, 12) for label in labels])

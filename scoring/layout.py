@@ -8,6 +8,7 @@ from pathlib import Path
 from algoray.runner.errors import UsageError
 from algoray.scoring.versions import TARGETS
 
+REPORT_NAME = "report.html"
 _TRIAL = re.compile(r"trial_\d", re.IGNORECASE)
 _WORKLOAD = re.compile(r"(.+?)(?:_(jax|pytorch))?")
 _LAYOUT = "<submission>/<study>/<workload>_<jax|pytorch>/trial_<k>/eval_measurements.csv"
@@ -70,7 +71,8 @@ def _subfolders(folder: Path, skipped: list[Skipped] | None = None, file: str = 
     except OSError as error:
         listed.append(Skipped(folder, f"it cannot be listed: {error.strerror}", suspect=True))
         return []
-    listed.extend(Skipped(folder / name, file) for name, is_dir in entries if file and not is_dir)
+    files = [name for name, is_dir in entries if file and not is_dir and name != REPORT_NAME]
+    listed.extend(Skipped(folder / name, file) for name in files)
     return [folder / name for name, is_dir in entries if is_dir]
 
 

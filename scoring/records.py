@@ -122,7 +122,7 @@ def _read_unfinished(trial: Trial, path: Path) -> bool:
     except UnreadableError:
         return False
     config = inner if isinstance(inner := content.get("config"), dict) else content
-    if "format_version" not in content and "ruleset" not in config:
+    if "format_version" not in content and not {"ruleset", "workload"} & config.keys():
         return False
     trial.status = "unfinished"
     _take_config(trial, config)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from algoray.runner.files import require_writable, write_atomically, writing
 from algoray.scoring import figure_style, figures, profiles
 from algoray.scoring.console import spell_seconds
+from algoray.scoring.layout import REPORT_NAME
 from algoray.scoring.records import Trial
 from algoray.scoring.scoreboard import Scoreboard
 from algoray.scoring.times import WorkloadTime
@@ -20,7 +21,7 @@ from algoray.scoring.times import WorkloadTime
 def write_report(board: Scoreboard, out: Path, pdf_folder: Path | None = None) -> list[Path]:
     """Write the page to `out`, a file or a folder, and return it followed by any PDFs."""
     is_page = out.suffix.lower() in (".html", ".htm") and not out.is_dir()
-    written = [out if is_page else out / "report.html"]
+    written = [out if is_page else out / REPORT_NAME]
     require_writable(written[0].parent, "--out")
     if pdf_folder:
         require_writable(pdf_folder, "--pdf")

@@ -177,12 +177,17 @@ def _rate(
 
 def _relative_times(group: Group, times: Times, reference: str) -> dict[str, float]:
     """Follow the official tool, in which a miss costs the budget and one second."""
-    misses_s = [group.budget_s(workload) + 1 for workload in group.scored]
+
+    def cost_s(results: dict[str, WorkloadTime], workload: str) -> float:
+        if workload in results and results[workload].time_s < math.inf:
+            return max(results[workload].time_s, 1e-9)
+        # The published runs keep their self-tuning budget beside a user's external tuning.
+        published = next(iter(results.values())).trials[0].status == "published"
+        budget_s = group.version.budget_s(workload, "self") if published else None
+        return (budget_s or group.budget_s(workload)) + 1
+
     means = {
-        name: statistics.geometric_mean(
-            max(time_s, 1e-9) if time_s < math.inf else miss_s
-            for time_s, miss_s in zip(row, misses_s, strict=True)
-        )
-        for name, row in zip(times, profiles.time_matrix(times, group.scored), strict=True)
+        name: statistics.geometric_mean(cost_s(results, workload) for workload in group.scored)
+        for name, results in times.items()
     }
     return {name: mean / means[reference] for name, mean in means.items()}

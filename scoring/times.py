@@ -84,10 +84,14 @@ def group_times(group: Group, method: Method, studies: int | None = None) -> Tim
     members: dict[str, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial in group.trials:
         members[trial.submission][trial.workload].append(trial)
+
+    def time_of(workload: str, trials: list[Trial]) -> WorkloadTime:
+        planned = None if trials[0].status == "published" else studies
+        return workload_time(trials, method, expected_studies(group, workload, planned))
+
     return {
         submission: {
-            workload: workload_time(trials, method, expected_studies(group, workload, studies))
-            for workload, trials in sorted(by_workload.items())
+            workload: time_of(workload, trials) for workload, trials in sorted(by_workload.items())
         }
         for submission, by_workload in sorted(members.items())
     }

@@ -48,7 +48,7 @@ def test_the_shipped_times_give_the_published_scores(tmp_path, method, field):
     expected = json.loads(shared("leaderboard/expected.json").read_text())["a100_self_tuning"]
     want = {name: entry[field] for name, entry in expected["submissions"].items()}
     official_studies(tmp_path, "mine", "ogbg", [None] * 3)
-    got = score_folder(tmp_path, against="leaderboard", method=method).scores
+    got = score_folder(tmp_path, against="leaderboard", method=method, studies=1).scores
     assert got == pytest.approx(want | {"mine": 0.0}, abs=1e-9)
 
 

@@ -182,6 +182,10 @@ def test_a_run_is_ranked_among_the_published_times(tmp_path):
     assert result["ratios"]["muon_torch"]["ogbg"] == pytest.approx(1.833, abs=1e-3)
     assert "not strictly comparable" in said(result)
     assert "MLCommons" in said(result)
+    external = scored(tmp_path, against="leaderboard", ruleset="external", reference="lion")
+    same = scored(tmp_path, against="leaderboard", reference="lion")
+    assert external["speedups"]["ademamix"] == same["speedups"]["ademamix"]
+    assert "only a guide" in said(external)
 
 
 def test_the_sweep_gets_each_time_and_its_best_trial(tmp_path):
