@@ -14,6 +14,11 @@ STORED_SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Batch: TypeAlias = dict[str, Any]
 
 
+def for_device(batch: Batch) -> Batch:
+    """Return the batch without what stays on the host."""
+    return {key: value for key, value in batch.items() if not key.startswith("_")}
+
+
 @dataclass(frozen=True)
 class Share:
     """One worker's part of each global batch.

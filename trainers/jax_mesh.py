@@ -48,6 +48,13 @@ def from_host(value: Any, layout: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(host.shape, layout, lambda index: host[index])
 
 
+def on_mesh(leaf: Any) -> Any:
+    """Return the leaf as it is if it lies on a mesh, else with a copy on every device."""
+    if isinstance(getattr(leaf, "sharding", None), NamedSharding):
+        return leaf
+    return from_host(leaf, replicated())
+
+
 def to_host(array: Any) -> np.ndarray:
     """Return the whole array; for a sharded one, every worker must call this."""
     if isinstance(array, jax.Array) and not (

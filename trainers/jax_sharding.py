@@ -52,7 +52,7 @@ class PinnedStep:
     def __call__(self, state: Any, *args: Any) -> Any:
         structure = jax.tree.structure(state)
         if (compiled := self._compiled.get(structure)) is None:
-            state = jax.tree.map(_on_mesh, state)
+            state = jax.tree.map(jax_mesh.on_mesh, state)
             layout = jax.tree.map(lambda leaf: leaf.sharding, state)
             compiled = self._compiled[structure] = jax.jit(
                 self._step,
@@ -61,9 +61,3 @@ class PinnedStep:
                 out_shardings=(layout, jax_mesh.replicated()),
             )
         return compiled(state, *args)
-
-
-def _on_mesh(leaf: Any) -> Any:
-    if isinstance(getattr(leaf, "sharding", None), NamedSharding):
-        return leaf
-    return jax_mesh.from_host(leaf, jax_mesh.replicated())

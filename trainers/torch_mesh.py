@@ -29,13 +29,16 @@ def workers() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def backend() -> str:
+    return "cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo"
+
+
 def ensure_group() -> None:
     """Make a process group of one where none exists, since some submissions always need it."""
     if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo"
         # A group of one talks to nobody, so it need not listen on the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of("127.0.0.1"))
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
 
 
 @functools.cache

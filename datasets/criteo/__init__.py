@@ -1,0 +1,1 @@
+"""Criteo's 1 TB click logs."""

@@ -1,0 +1,127 @@
+"""Batches of consecutive lines, from pieces of the logs in a shuffled order."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algoray.datasets import order
+from algoray.datasets.cache import Cache, Column, Entry, to_table
+from algoray.datasets.criteo import lines
+from algoray.datasets.criteo.preparing import CORPUS
+from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+
+# A shard's number of rows, and the function that opens it.
+_Shard: TypeAlias = tuple[int, Callable[[], Column]]
+# The shuffle of an epoch that training never reaches.
+_EVAL_EPOCH = 2**32 - 1
+
+
+class _Pieces:
+    """A split's shards, cut as the official files are, and opened only when they are read."""
+
+    def __init__(self, shards: Sequence[_Shard], piece_rows: int) -> None:
+        self._open = [functools.cache(open_shard) for _, open_shard in shards]
+        cuts = [
+            (shard, start, min(piece_rows, rows - start))
+            for shard, (rows, _) in enumerate(shards)
+            for start in range(0, rows, piece_rows)
+        ]
+        self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
+        self.rows = sum(rows for rows, _ in shards)
+
+    def read(
+        self, start: int, stop: int, shuffle: tuple[int, int] | None = None
+    ) -> Iterator[NDArray[Any]]:
+        """Yield these rows of the pieces, joined in stored order or that of a seed and epoch."""
+        cuts = self._cuts[order.permutation(*shuffle, len(self._cuts))] if shuffle else self._cuts
+        ends = np.cumsum(cuts[:, 2])
+        while start < stop:
+            piece = np.searchsorted(ends, start, side="right")
+            shard, offset, rows = cuts[piece]
+            first = offset + start - (ends[piece] - rows)
+            count = min(stop, ends[piece]) - start
+            for part in self._open[shard]().span(first, first + count):
+                yield part.view(lines.ROW)[:, 0]
+            start += count
+
+
+class _Clicks(Source):
+    costly = True
+
+    def __init__(self, splits: Mapping[Split, _Pieces], limits: "ClickLogs") -> None:
+        self._splits = {**splits, "eval_train": splits["train"]}
+        self._limits = limits
+
+    def examples(self, split: Split) -> int:
+        rows = self._splits[split].rows
+        if split == "eval_train":
+            rows = min(rows, self._limits.eval_train_rows)
+        return rows if split == "train" else min(rows, self._limits.eval_limit or rows)
+
+    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+        pieces = self._splits["train"]
+        # An epoch's last partial batch is dropped, unless it is the only one.
+        used = pieces.rows // share.batch_size * share.batch_size or pieces.rows
+        epoch, start = divmod(index * share.batch_size + share.rows.start, used)
+        parts: list[NDArray[Any]] = []
+        left = share.size
+        while left:
+            count = min(left, used - start)
+            parts += pieces.read(start, start + count, (seed, epoch))
+            epoch, start, left = epoch + 1, 0, left - count
+        return lines.unpack(parts, share.size)
+
+    def eval_batches(self, split: Split, seed: int, share: Share) -> Iterator[Batch]:
+        total = self.examples(split)
+        shuffle = (seed, _EVAL_EPOCH) if split == "eval_train" else None
+        for first in range(0, total, share.batch_size):
+            start = first + share.rows.start
+            stop = min(start + share.size, total)
+            batch = lines.unpack(list(self._splits[split].read(start, stop, shuffle)), share.size)
+            yield {**batch, "weights": (np.arange(share.size) < stop - start).astype(np.float32)}
+
+
+def _stored(cache: Cache, entry: Entry) -> Column:
+    return Column(cache.shard(entry)["row"])
+
+
+def _generated(size: int) -> Column:
+    rng = np.random.default_rng(size)
+    rows = np.empty(size, lines.ROW)
+    rows["dense"] = np.log1p(rng.geometric(0.2, (size, lines.DENSE)) - 1)
+    for j, count in enumerate(lines.BUCKETS):
+        rows[f"bucket{j}"] = rng.integers(0, count, size)
+    rows["label"] = rows["dense"][:, 0] > rows["dense"][:, 1] + 0.5
+    return Column(to_table({"row": rows.view(np.uint8).reshape(size, -1)})["row"])
+
+
+@dataclass(frozen=True)
+class ClickLogs:
+    """The data of the `criteo1tb` workloads."""
+
+    eval_train_rows: int
+    # The most rows of any split that are evaluated.
+    eval_limit: int | None = None
+
+    def open(self, data_dir: Path) -> Source:
+        cache = Cache.open(data_dir, CORPUS.name, CORPUS.revision)
+        splits = {}
+        for split in STORED_SPLITS:
+            entries = [entry for entry in cache.entries if entry.split == split]
+            shards = [(entry.rows, functools.partial(_stored, cache, entry)) for entry in entries]
+            splits[split] = _Pieces(shards, cache.details["piece_rows"])
+        source = _Clicks(splits, self)
+        source.fingerprint, source.departures = cache.fingerprint, cache.departures
+        return source
+
+    def synthetic(self) -> Source:
+        splits = {
+            split: _Pieces([(size, functools.partial(_generated, size))], piece_rows=64)
+            for split, size in zip(STORED_SPLITS, (1021, 101, 67), strict=True)
+        }
+        return _Clicks(splits, self)

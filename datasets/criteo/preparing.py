@@ -1,0 +1,176 @@
+"""Preparing the click logs from the publisher's zip or days, or from the official pieces."""
+
+import contextlib
+import functools
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algoray.datasets.cache import Cache
+from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.criteo import lines
+from algoray.datasets.source_files import walk
+from algoray.runner.errors import UsageError
+
+OFFICIAL_ROWS = {"train": 4_195_197_692, "validation": 83_274_637, "test": 95_000_000}
+# The official preparation cuts each day into files of this many lines.
+PIECE_ROWS = 5_000_000
+LAST_DAY = 23
+BLOCK_BYTES = 1 << 24
+LINE_LIMIT_BYTES = 1 << 16
+_DAY = re.compile(r"day_(\d+)(?:_(\d+))?(?:\.txt|\.tsv)?(?:\.gz)?", re.IGNORECASE)
+_OTHER = re.compile(r"train\w*\.(txt|tsv)(\.gz)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Log:
+    """A file of lines, on its own or in a zip."""
+
+    path: Path
+    member: str | None
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.member}" if self.member else str(self.path)
+
+    @property
+    def name(self) -> str:
+        return Path(self.member or self.path).name
+
+    @property
+    def place(self) -> tuple[int, int] | None:
+        """The day and the piece, which is -1 for a whole day."""
+        match = _DAY.fullmatch(self.name)
+        return (int(match[1]), int(match[2] or -1)) if match else None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            file: Any = stack.enter_context(self.path.open("rb"))
+            if self.member:
+                file = stack.enter_context(zipfile.ZipFile(file).open(self.member))
+            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+
+
+def _candidates(source: Path) -> Iterator[_Log]:
+    for path in walk(source):
+        if path.suffix.lower() != ".zip":
+            yield _Log(path, None, path.stat().st_size)
+        elif zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                yield from (_Log(path, info.filename, info.file_size) for info in archive.filelist)
+        elif path == source:
+            raise UsageError(f"{path} is cut off or no zip file. Download it again.")
+
+
+def _find(source: Path) -> list[_Log]:
+    """Return the logs in order, each day in one form only."""
+    found = list(_candidates(source))
+    placed: dict[tuple[int, int], _Log] = {}
+    # Of several copies the last counts: one outside a zip, and unpacked.
+    for log in sorted(found, key=lambda log: (not log.member, -len(log.name))):
+        if log.place:
+            placed[log.place] = log
+    # A whole day wins over pieces, which an interrupted cutting may have left incomplete.
+    days = [placed[day, n] for day, n in sorted(placed) if n < 0 or (day, -1) not in placed]
+    named = [log for log in found if log.path == source and not log.member]
+    logs = days or named or [log for log in found if _OTHER.fullmatch(log.name)]
+    if not logs:
+        raise UsageError(
+            f"{source} holds no click logs. Give --source the publisher's zip, a folder of "
+            "day_<d>.gz or day_<d>_<nn> files, or one file of such lines."
+        )
+    return logs
+
+
+def _blocks(log: _Log) -> Iterator[NDArray[Any]]:
+    line = 1
+    try:
+        with log.open() as file:
+            while text := file.read(BLOCK_BYTES):
+                text += file.readline(LINE_LIMIT_BYTES)
+                yield lines.parse(text, str(log), line)
+                line += text.count(b"\n")
+    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(
+            f"{log} is cut off or damaged at or after line {line} ({error}). Download it again."
+        ) from None
+
+
+def _convert(log: _Log, holdout: float | None, test_rows: int, piece: int, output: Output) -> None:
+    day, number = log.place or (0, 0)
+    done = max(number, 0) * piece
+    for rows in _blocks(log):
+        places = np.arange(done, done := done + len(rows))
+        if holdout:
+            # Evenly spaced rows, since a stream's length is not known ahead.
+            held = np.floor((places + 1) * holdout) > np.floor(places * holdout)
+            parts = {"train": rows[~held], "validation": rows[held]}
+        elif day == LAST_DAY:
+            parts = {"test": rows[places < test_rows], "validation": rows[places >= test_rows]}
+        else:
+            parts = {"train": rows}
+        for split, part in parts.items():
+            if len(part):
+                output.write(split, {"row": part.view(np.uint8).reshape(len(part), -1)})
+
+
+def _review(cache: Cache) -> list[str]:
+    for split in ("train", "validation"):
+        if not cache.rows(split):
+            raise UsageError(
+                f"These logs give no {split} rows. Add lines, or give a --holdout that leaves "
+                "some for both training and validation."
+            )
+    return [
+        f"data: {cache.rows(split):,} {split} rows, not {official:,}"
+        for split, official in OFFICIAL_ROWS.items()
+        if cache.rows(split) != official
+    ]
+
+
+def _cache_bytes(log: _Log) -> int:
+    # A line has about 245 bytes, or 78 when gzipped.
+    return log.size * lines.ROW.itemsize // (78 if log.name.lower().endswith(".gz") else 245)
+
+
+def _plan(request: Request) -> Plan:
+    logs, holdout = _find(request.source), request.options.get("holdout")
+    last = [log.place is not None and log.place[0] == LAST_DAY for log in logs]
+    if not holdout and (all(last) or not any(last)):
+        lacking = f"days before {LAST_DAY} to train on" if all(last) else f"day {LAST_DAY}"
+        raise UsageError(
+            f"{request.source} has no {lacking}, so the official splits cannot be made. "
+            "Add --holdout 0.1 to set a tenth of these rows aside for validation."
+        )
+    cuts = OFFICIAL_ROWS["test"], PIECE_ROWS
+    return Plan(
+        [
+            Job(f"{number:04}", functools.partial(_convert, log, holdout, *cuts))
+            for number, log in enumerate(logs)
+        ],
+        inputs=sorted({log.path for log in logs}),
+        bytes_needed=sum(map(_cache_bytes, logs)),
+        departures=[f"data: {holdout:g} of the rows held out for validation"] if holdout else [],
+        details={"piece_rows": PIECE_ROWS},
+        review=_review,
+    )
+
+
+CORPUS = Corpus(
+    "criteo1tb",
+    revision=1,
+    plan=_plan,
+    how_to_get="Accept Criteo's terms and download the 1TB Click Logs (342 GB) at "
+    "https://ailab.criteo.com/download-criteo-1tb-click-logs-dataset/.",
+    options=["holdout"],
+)
+CORPORA = (CORPUS,)

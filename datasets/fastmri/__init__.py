@@ -1,0 +1,1 @@
+"""fastMRI's single-coil knee scans."""

@@ -1,0 +1,100 @@
+"""Calling a submission's functions as the benchmark does."""
+
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from algoray.runner import spec
+from algoray.runner.errors import TrialError
+from algoray.runner.progress import Row
+from algoray.runner.trainer import Keys, State
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A user's functions."""
+
+    get_batch_size: Callable[[str], int]
+    init_optimizer_state: spec.InitOptimizerFn
+    data_selection: spec.DataSelectionFn
+    update_params: spec.UpdateParamsFn
+    prepare_for_eval: spec.PrepareForEvalFn | None = None
+    get_eval_batch_size: Callable[[str], int] | None = None
+    shard_modes: tuple[str, ...] = ()
+
+
+class Learner:
+    """A submission at work on a workload."""
+
+    def __init__(
+        self,
+        submission: Submission,
+        workload: spec.Workload,
+        hyperparameters: Any,
+        keys: Keys,
+        queue: Iterator[Any],
+    ) -> None:
+        self._submission = submission
+        self._workload = workload
+        self._hyperparameters = hyperparameters
+        self._keys = keys
+        self._queue = queue
+        self.eval_results: list[tuple[int, Row]] = []
+        self.train_state: dict[str, Any] = {}
+        params, model_state = workload.init_model_fn(keys.model_init)
+        optimizer_state = submission.init_optimizer_state(
+            workload, params, model_state, hyperparameters, keys.optimizer_init
+        )
+        self.state = State(optimizer_state, params, model_state)
+        self._constants = {
+            "workload": workload,
+            "current_params_types": workload.model_params_types,
+            "hyperparameters": hyperparameters,
+            "loss_type": workload.loss_type,
+            "eval_results": self.eval_results,
+        }
+        wanted = "train_state" in inspect.signature(submission.update_params).parameters
+        self._view = {"train_state": types.MappingProxyType(self.train_state)} if wanted else {}
+
+    def step(self, step: int) -> bool:
+        """Take the step of that number, and say whether the submission wants more."""
+        data_key, update_key = self._keys.for_step(step)
+        optimizer_state, params, model_state = self.state
+        batch = self._submission.data_selection(
+            self._workload,
+            self._queue,
+            optimizer_state,
+            params,
+            model_state,
+            self._hyperparameters,
+            step,
+            data_key,
+        )
+        try:
+            self._call("update_params", step, update_key, batch=batch, **self._view)
+        except spec.TrainingCompleteError:
+            return False
+        return True
+
+    def prepare_for_eval(self, steps_done: int) -> None:
+        if self._submission.prepare_for_eval:
+            self._call("prepare_for_eval", steps_done, self._keys.for_prepare(steps_done - 1))
+
+    def _call(self, name: str, step: int, key: Any, **more: Any) -> None:
+        returned = getattr(self._submission, name)(
+            current_param_container=self.state.params,
+            model_state=self.state.model,
+            optimizer_state=self.state.optimizer,
+            global_step=step,
+            rng=key,
+            **self._constants,
+            **more,
+        )
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise TrialError(
+                f"{name} returned {type(returned).__name__}. "
+                "It must return the triple (optimizer_state, params, model_state)."
+            )
+        self.state = State(*returned)

@@ -1,0 +1,83 @@
+"""Finding the step at which all ranks halt, without ever draining a device's queue."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from algoray.runner.errors import TrialError
+from algoray.runner.peers import Peers
+
+# An ordinary step waits only for work and messages that are this many steps old.
+LAG = 2
+# A rank whose submission ended training waits this long for the others to do the same.
+PATIENCE_S = 600.0
+
+
+class Pacer:
+    """The leader decides after each step; on several ranks that takes effect `LAG` steps later."""
+
+    def __init__(self, peers: Peers, glance: Callable[[], float]) -> None:
+        self._peers = peers
+        self._glance = glance
+        self._marks: deque[Callable[[], Any]] = deque()
+        self._sent: deque[tuple[bool, float, float]] = deque()
+        self._readings: deque[float] = deque(maxlen=3)
+        self._urged = False
+        # The newest (submission time, Unix time) that all ranks know alike.
+        self.agreed = (0.0, 0.0)
+
+    def halts(self, mark: Callable[[], Any] | None, deadline_s: float, urgent: bool) -> bool:
+        """Say whether to halt after this step; `mark` waits until the devices have done it."""
+        if mark is not None:
+            self._marks.append(mark)
+            if len(self._marks) > LAG:
+                self._marks.popleft()()
+        clock_s = self._glance()
+        if self._peers.workers == 1:
+            self.agreed = clock_s, time.time()
+            return urgent or clock_s >= deadline_s
+        if self._peers.leads:
+            urgent = urgent or self._urged or clock_s + self._step_s(clock_s) >= deadline_s
+        tick = urgent, clock_s, time.time()
+        self._peers.post(tick)
+        self._sent.append(tick)
+        if len(self._sent) <= LAG:
+            return False
+        mine, theirs = self._sent.popleft(), self._peers.collect()
+        if any(isinstance(message, int) for message in theirs):
+            raise _disagreement()
+        self._urged = any(message[0] for message in theirs)
+        halt, clock_s, unix_s = mine if self._peers.leads else theirs[0]
+        self.agreed = clock_s, unix_s
+        return halt
+
+    def _step_s(self, clock_s: float) -> float:
+        """Return a low estimate of a step's time.
+
+        The lag of the devices and that of the decision add up to five steps at worst; deciding
+        one step ahead keeps an evaluation within four.
+        """
+        self._readings.append(clock_s)
+        if len(self._readings) < 3:
+            return 0.0
+        first, second, third = self._readings
+        return min(second - first, third - second)
+
+    def meet(self, step: int, *, unannounced: bool) -> None:
+        """Check that all ranks halted at this step, and forget what was under way."""
+        self._peers.post(step)
+        timeout_s = PATIENCE_S if unannounced else None
+        steps = self._peers.skip_to(lambda message: isinstance(message, int), timeout_s)
+        if any(other != step for other in steps):
+            raise _disagreement()
+        self._urged = False
+        for queue in (self._marks, self._sent, self._readings):
+            queue.clear()
+
+
+def _disagreement() -> TrialError:
+    return TrialError(
+        "The submission raised TrainingCompleteError on some ranks only. Decide from values that "
+        "all ranks share, such as global_step, eval_results or train_state."
+    )

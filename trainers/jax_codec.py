@@ -1,0 +1,136 @@
+"""JAX arrays in a checkpoint: sharded ones go to Orbax, the rest are stored as they are."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from algoray.runner.errors import UsageError
+from algoray.runner.files import write_atomically
+from algoray.runner.snapshot import Op, Reader, Writer
+from algoray.runner.trainer import State
+from algoray.trainers import jax_mesh
+from algoray.trainers.jax_sharding import split_layout
+
+
+def _axes(array: jax.Array) -> list[Any]:
+    """Return the mesh axis of each of the array's axes, as JSON can hold it."""
+    return list(getattr(array.sharding, "spec", ()))
+
+
+def _layout(axes: list[Any], shape: list[int]) -> NamedSharding:
+    """Return the saved layout, or ours for this shape if the devices no longer divide it."""
+    devices = jax.device_count()
+    pairs = zip(axes, shape, strict=False)
+    if all(name is None or (name == jax_mesh.AXIS and n % devices == 0) for name, n in pairs):
+        return NamedSharding(jax_mesh.mesh(), PartitionSpec(*axes))
+    return split_layout(shape)
+
+
+class JaxCodec:
+    def __init__(self, pmap: bool) -> None:
+        self._pmap = pmap
+        self._sharded: list[jax.Array] = []
+
+    def contents(self, state: State) -> tuple[Any, Any]:
+        # Under pmap each device has batch statistics of its own.
+        return (state.optimizer, state.params), state.model
+
+    def fixtures(self, state: State) -> Mapping[str, Any]:
+        return {"mesh": jax_mesh.mesh()}
+
+    def homes(self, state: State) -> Mapping[str, Any]:
+        return {}
+
+    def adopt(self, fresh: State, shared: Any, own: Any) -> State:
+        return State(shared[0], shared[1], own)
+
+    def reduce(self, value: Any, writer: Writer) -> Any:
+        if isinstance(value, jax.Device):
+            return Op("device"), (jax.devices(value.platform).index(value), value.platform)
+        if not isinstance(value, jax.Array):
+            return None
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return Op("key"), (jax.random.key_data(value), str(jax.random.key_impl(value)))
+        if value.is_deleted():
+            return Op("donated"), ()
+        shape, axes = value.shape, _axes(value)
+        per_device = self._pmap and shape[:1] == (jax.local_device_count(),) and any(axes[:1])
+        if writer.surveying:
+            return Op("array"), (value.dtype.name, shape[per_device:])
+        if per_device:
+            copies = np.asarray(value)
+            alike = all(copy.tobytes() == copies[0].tobytes() for copy in copies[1:])
+            return Op("per_device"), (copies[:1] if alike else copies,)
+        if not value.is_fully_replicated:
+            self._sharded.append(value)
+            return Op("sharded"), (len(self._sharded) - 1,)
+        on_mesh = isinstance(value.sharding, NamedSharding) and not self._pmap
+        return Op("array"), (np.asarray(value), axes if on_mesh else None, value.weak_type)
+
+    def ops(self, reader: Reader) -> Mapping[str, Callable[..., Any]]:
+        return {
+            "device": lambda index, platform: jax.devices(platform)[index],
+            "key": lambda data, kind: jax.random.wrap_key_data(data, impl=kind),
+            "donated": lambda: None,
+            "per_device": _per_device,
+            "sharded": lambda index: self._sharded[index],
+            "array": _array,
+        }
+
+    def save_sharded(self, folder: Path) -> None:
+        if not self._sharded:
+            return
+        try:
+            _orbax().save(folder, {str(i): array for i, array in enumerate(self._sharded)})
+        except ValueError as error:  # How Orbax's storage layer reports a failed write.
+            raise OSError(str(error).split(" [source locations")[0]) from None
+        if jax.process_index() == 0:
+            outline = [(a.shape, a.dtype.name, _axes(a)) for a in self._sharded]
+            write_atomically(folder.with_suffix(".json"), json.dumps(outline))
+
+    def load_sharded(self, folder: Path) -> None:
+        if not folder.exists():
+            return
+        import orbax.checkpoint as orbax
+
+        outline = json.loads(folder.with_suffix(".json").read_bytes())
+        wanted = {
+            str(i): jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=_layout(axes, shape))
+            for i, (shape, dtype, axes) in enumerate(outline)
+        }
+        restored = _orbax().restore(folder, args=orbax.args.StandardRestore(wanted))
+        self._sharded = [restored[name] for name in wanted]
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint as orbax
+
+    return orbax.Checkpointer(orbax.StandardCheckpointHandler())
+
+
+def _per_device(copies: np.ndarray) -> jax.Array:
+    devices = jax.local_device_count()
+    if len(copies) not in (1, devices):
+        raise UsageError(
+            f"Cannot resume with {devices} devices a worker: the state differs from device to "
+            f"device. Use --devices-per-worker {len(copies)}, as before."
+        )
+    spread = np.broadcast_to(copies, (devices, *copies.shape[1:]))
+    return jax_mesh.from_host(spread, jax_mesh.by_local_device())
+
+
+def _array(host: np.ndarray, axes: list[Any] | None, weak: bool) -> jax.Array:
+    # A scalar that came from Python gives way in type promotion, and must go on doing so.
+    value = jnp.asarray(host.item()) if weak and host.ndim == 0 else host
+    if axes is None:
+        return jnp.asarray(value)
+    if value is not host:
+        placed: jax.Array = jax.jit(lambda same: same, out_shardings=jax_mesh.replicated())(value)
+        return placed
+    return jax_mesh.from_host(host, _layout(axes, list(host.shape)))

@@ -1,0 +1,152 @@
+"""PyTorch tensors in a checkpoint: split ones go to `torch.distributed.checkpoint`."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from algoray.runner.errors import TrialError
+from algoray.runner.files import write_atomically
+from algoray.runner.snapshot import Op, Reader, Writer
+from algoray.runner.trainer import State
+from algoray.trainers import torch_mesh, torch_sharding
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class TorchCodec:
+    """Stores memory and the views of it apart, so that tensors that shared it still do."""
+
+    def __init__(self) -> None:
+        self._sharded: list[torch.Tensor] = []
+
+    def contents(self, state: State) -> tuple[Any, Any]:
+        model = torch_sharding.bare(state.params)
+        on_gpu = torch_mesh.device().type == "cuda"
+        generators = torch.get_rng_state(), torch.cuda.get_rng_state() if on_gpu else None
+        shared = list(model.parameters()), state.optimizer, state.model
+        # Each rank has batch statistics of its own.
+        return shared, (list(model.buffers()), generators)
+
+    def fixtures(self, state: State) -> Mapping[str, Any]:
+        model = torch_sharding.bare(state.params)
+        named = {f"module:{name}": module for name, module in model.named_modules()}
+        inner = state.params._modules.get("_orig_mod", state.params)
+        wrappers = {"wrapper": inner, "container": state.params}
+        return {**named, **wrappers, "group": dist.group.WORLD, "mesh": torch_mesh.mesh()}
+
+    def homes(self, state: State) -> Mapping[str, Any]:
+        model = torch_sharding.bare(state.params)
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        memory = {
+            f"memory:{name}": tensor.untyped_storage()
+            for name, tensor in tensors.items()
+            if not torch_sharding.is_split(tensor)
+        }
+        return {**tensors, **memory}
+
+    def adopt(self, fresh: State, shared: Any, own: Any) -> State:
+        on_cpu, on_gpu = own[1]
+        torch.set_rng_state(on_cpu)
+        if on_gpu is not None and torch_mesh.device().type == "cuda":
+            torch.cuda.set_rng_state(on_gpu)
+        return State(shared[1], fresh.params, shared[2])
+
+    def reduce(self, value: Any, writer: Writer) -> Any:
+        if isinstance(value, torch.device) and value == torch_mesh.device() and value.type != "cpu":
+            return Op("device"), ()
+        if isinstance(value, torch.UntypedStorage):
+            digest = writer.blob(lambda: _as_bytes(value).cpu().numpy())
+            return Op("memory"), (writer.home(value), digest, value.device.type != "cpu")
+        if not isinstance(value, torch.Tensor):
+            return None
+        if torch_sharding.is_split(value):
+            if not all(placement.is_shard(0) for placement in value.placements):  # type: ignore[attr-defined]
+                raise TrialError(
+                    "Only DTensors that are split along their first axis can be checkpointed. "
+                    "Keep the local tensors instead, or run with --keep-checkpoints 0."
+                )
+            self._sharded.append(value.detach())
+            recipe: Any = Op("sharded"), (writer.home(value), len(self._sharded) - 1)
+            extras = {}
+        elif value.layout == torch.strided and type(value) in (torch.Tensor, torch.nn.Parameter):
+            view = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+            kind = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
+            recipe = Op("tensor"), (writer.home(value), value.untyped_storage(), view, kind)
+            extras = dict(vars(value))
+        else:
+            return None
+        # Gradients may be accumulated over steps.
+        grad = value.grad if value.is_leaf else None
+        return *recipe, (grad, extras), None, None, Op("set_extras")
+
+    def ops(self, reader: Reader) -> Mapping[str, Callable[..., Any]]:
+        def memory(home: Any, digest: str, on_gpu: bool) -> torch.UntypedStorage:
+            content = torch.from_numpy(reader.blob(digest))
+            if home and (fresh := reader.fresh(home)).nbytes() == len(content):
+                return _as_bytes(fresh).copy_(content).untyped_storage()
+            return content.to(torch_mesh.device() if on_gpu else "cpu", copy=True).untyped_storage()
+
+        def tensor(home: Any, storage: Any, view: Any, kind: tuple[bool, bool]) -> Any:
+            dtype, *where = view
+            made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *where)
+            if home is None:
+                return torch.nn.Parameter(made, kind[1]) if kind[0] else made.requires_grad_(kind[1])
+            fresh = reader.fresh(home)
+            if not fresh.is_set_to(made):
+                fresh.data = made.to(fresh.device)
+            return fresh.requires_grad_(kind[1]) if fresh.is_leaf else fresh
+
+        def sharded(home: Any, index: int) -> Any:
+            if home is None:
+                return self._sharded[index]
+            fresh = reader.fresh(home)
+            with torch.no_grad():
+                torch_sharding.local(fresh).copy_(torch_sharding.local(self._sharded[index]))
+            return fresh
+
+        def set_extras(target: torch.Tensor, extras: Any) -> None:
+            if target.is_leaf:
+                target.grad = extras[0]
+            vars(target).update(extras[1])
+
+        return {
+            "device": torch_mesh.device,
+            "memory": memory,
+            "tensor": tensor,
+            "sharded": sharded,
+            "set_extras": set_extras,
+        }
+
+    def save_sharded(self, folder: Path) -> None:
+        if not self._sharded:
+            return
+        import torch.distributed.checkpoint as dcp
+
+        try:
+            dcp.save(self._by_name(), checkpoint_id=folder)  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            cause, _ = next(iter(error.failures.values()))
+            raise OSError(str(cause)) from None
+        if dist.get_rank() == 0:
+            outline = [(t.shape, str(t.dtype).removeprefix("torch.")) for t in self._sharded]
+            write_atomically(folder.with_suffix(".json"), json.dumps(outline))
+
+    def load_sharded(self, folder: Path) -> None:
+        if not folder.exists():
+            return
+        import torch.distributed.checkpoint as dcp
+
+        for shape, dtype in json.loads(folder.with_suffix(".json").read_bytes()):
+            rows = torch_sharding.my_rows(torch.empty(shape, device="meta"))
+            empty = torch.empty(rows.shape, dtype=getattr(torch, dtype), device=torch_mesh.device())
+            self._sharded.append(torch_sharding.split(empty, shape))
+        dcp.load(self._by_name(), checkpoint_id=folder)  # type: ignore[attr-defined]
+
+    def _by_name(self) -> dict[str, torch.Tensor]:
+        return {str(index): tensor for index, tensor in enumerate(self._sharded)}

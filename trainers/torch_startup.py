@@ -1,0 +1,89 @@
+"""Giving a PyTorch process its device, its process group and the benchmark's settings."""
+
+import contextlib
+import datetime
+import os
+import socket
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+from algoray.runner.errors import UsageError
+from algoray.runner.environment import environment
+from algoray.runner.network import interface_of
+from algoray.runner.peers import Peers
+from algoray.runner.trainer import Hardware
+from algoray.trainers import torch_mesh
+
+# One rank may compile for this long while the others wait in a collective.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)
+
+
+def gpu_environment(hardware: Hardware) -> dict[str, str]:
+    """Return the official settings, except where the user has made their own."""
+    # A submission that imports JAX must not have it reserve the GPU's memory.
+    settings = {"JAX_PLATFORMS": "cpu", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if hardware.kernels.expandable_segments and "PYTORCH_ALLOC_CONF" not in os.environ:
+        settings["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
+def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> None:
+    seat = hardware.seat
+    # Submissions read the ranks at import.
+    settings: dict[str, object] = {
+        "RANK": peers.rank,
+        "WORLD_SIZE": peers.workers,
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": seat.local_workers,
+        "NODE_RANK": seat.node_rank,
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(seat.host),
+        # PyTorch caches compiled code by default, which would shorten the clock unseen.
+        "TORCHINDUCTOR_CACHE_DIR": hardware.compile_cache / "torch"
+        if hardware.compile_cache
+        else cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)),
+    }
+    cleanup.enter_context(environment(settings | (gpu_environment(hardware) if hardware.gpu else {})))
+    if hardware.gpu and not torch.cuda.is_available():
+        raise UsageError(
+            f"PyTorch {torch.__version__} cannot use the GPUs. Install algoray's [cuda] extra, "
+            "or run with --device cpu."
+        )
+    torch_mesh.use(torch.device("cuda", seat.gpu_index) if hardware.gpu else torch.device("cpu"))
+    _choose_kernels(hardware)
+    if peers.workers > 1:
+        _join(hardware, peers)
+    torch_mesh.ensure_group()
+
+
+def _choose_kernels(hardware: Hardware) -> None:
+    exact = hardware.setup.precision == "float32"
+    torch.set_float32_matmul_precision("highest" if exact else "high")
+    torch.backends.cudnn.allow_tf32 = not exact
+    torch.backends.cudnn.benchmark = hardware.kernels.cudnn_benchmark
+    fused = not (hardware.gpu and hardware.kernels.math_attention_only)
+    torch.backends.cuda.enable_flash_sdp(fused)
+    torch.backends.cuda.enable_mem_efficient_sdp(fused)
+    torch.backends.cuda.enable_cudnn_sdp(fused)
+    torch.set_num_threads(hardware.threads)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # Code compiled by an earlier trial in this process.
+
+
+def _join(hardware: Hardware, peers: Peers) -> None:
+    host = hardware.seat.host
+    # Left to itself, the store listens on every interface.
+    server = socket.create_server((host, 0)) if peers.leads else None
+    host, port = peers.decide(lambda: (host, server.getsockname()[1] if server else 0))
+    store = dist.TCPStore(
+        host, port, peers.workers, peers.leads, master_listen_fd=server.detach() if server else None
+    )
+    dist.init_process_group(
+        torch_mesh.backend(),
+        store=store,
+        rank=peers.rank,
+        world_size=peers.workers,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )

@@ -1,0 +1,1 @@
+"""ResNet-18 on CIFAR-10, a development workload."""

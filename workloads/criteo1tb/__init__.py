@@ -1,0 +1,1 @@
+"""Click prediction with DLRM-small."""

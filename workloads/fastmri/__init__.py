@@ -1,0 +1,1 @@
+"""Reconstructing undersampled knee scans with a U-Net."""

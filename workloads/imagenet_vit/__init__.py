@@ -1,0 +1,1 @@
+"""ViT-S/16 on ImageNet."""
