@@ -16,6 +16,15 @@ from algoray.runner.errors import unknown
 # Each name's module defines `CORPORA`, a tuple that holds it.
 MODULES = {
     "mnist": "mnist",
+    "cifar10": "cifar",
+    "imagenet": "imagenet.preparing",
+    "imagenet_v2": "imagenet.preparing",
+    "criteo1tb": "criteo.preparing",
+    "fastmri": "fastmri.preparing",
+    "ogbg": "ogbg.preparing",
+    "finewebedu": "finewebedu.preparing",
+    "wmt": "wmt.preparing",
+    "librispeech": "librispeech.preparing",
 }
 
 
