@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from algoray.datasets import cifar10
+from algoray.datasets import cifar
 from algoray.runner.facts import Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
 from algoray.workloads.common.metrics import Means
@@ -12,7 +12,8 @@ from algoray.workloads.common.resnet import Sizes
 def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
     model = replace(facts.model, blocks_per_stage=(1, 1), width=8)
     clock = replace(facts, budget_s=20, eval_period_s=5, step_hint=200)
-    return replace(clock, model=model, batch_size=8, eval_batch_size=256)
+    dataset = cifar.Cifar10(eval_train=512)
+    return replace(clock, model=model, dataset=dataset, batch_size=8, eval_batch_size=256)
 
 
 FACTS = Facts(
@@ -25,19 +26,19 @@ FACTS = Facts(
     step_hint=4_883,
     batch_size=128,
     eval_batch_size=1_024,
-    examples=Examples(train=45_000, eval_train=cifar10.EVAL_TRAIN, validation=5_000, test=10_000),
+    examples=Examples(train=45_000, eval_train=cifar.EVAL_TRAIN, validation=5_000, test=10_000),
     loss_type=LossType.SOFTMAX_CROSS_ENTROPY,
-    dataset=cifar10.Cifar10(),
+    dataset=cifar.Cifar10(),
     metric=Means(),
-    model=Sizes(cifar10.CLASSES, (2, 2, 2, 2), bottleneck=False, downsampling_stem=False),
+    model=Sizes(cifar.CLASSES, (2, 2, 2, 2), bottleneck=False, downsampling_stem=False),
     shrink=_shrink,
     kernels=Kernels(compile_model=True),
     supports_bf16=True,
     attributes={
         "train_mean": (0.49139968, 0.48215827, 0.44653124),
         "train_stddev": (0.24703233, 0.24348505, 0.26158768),
-        "crop_size": cifar10.SIDE,
-        "padding_size": cifar10.PADDING,
+        "crop_size": cifar.SIDE,
+        "padding_size": cifar.PADDING,
     },
 )
 WORKLOADS = (FACTS,)

@@ -1,5 +1,8 @@
 """Image classification in JAX: what is done to pixels once they are on the device."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -15,16 +18,23 @@ class JaxImageClassifier(JaxClassifier[Model]):
     # The pixel value that is 1 in `train_mean` and `train_stddev`.
     pixel_unit = 1.0
 
-    def finish_batch(self, batch: Batch) -> Batch:
+    def _normalised(self, pixels_BHWC: jax.Array) -> jax.Array:
         mean_C = jnp.array(self.train_mean) * self.pixel_unit
         stddev_C = jnp.array(self.train_stddev) * self.pixel_unit
-        inputs_BHWC = (batch["inputs"].astype(jnp.float32) - mean_C) / stddev_C
+        return (pixels_BHWC.astype(jnp.float32) - mean_C) / stddev_C
+
+    def finish_batch(self, batch: Batch) -> Batch:
         if "mix" not in batch:
-            return {**batch, "inputs": inputs_BHWC}
+            return {**batch, "inputs": self._normalised(batch["inputs"])}
 
-        def mixed(rows: jax.Array) -> jax.Array:
-            own: jax.Array = batch["mix"].reshape(-1, *[1] * (rows.ndim - 1))
-            return own * rows + (1 - own) * jnp.roll(rows, 1, axis=0)
+        def mixed(key: str, prepared: Callable[[jax.Array], jax.Array]) -> jax.Array:
+            rows, before = batch[key], batch["before"][key]
+            # Shifting within each device's rows needs no collective, and so suits `pmap` too.
+            by_device = rows.reshape(len(before), -1, *rows.shape[1:])
+            shifted = jnp.concatenate([before[:, None], by_device[:, :-1]], 1).reshape(rows.shape)
+            own, other = prepared(rows), prepared(shifted)
+            weight: jax.Array = batch["mix"].reshape(-1, *[1] * (own.ndim - 1))
+            return weight * own + (1 - weight) * other
 
-        targets_BC = jax.nn.one_hot(batch["targets"], self.classes)
-        return {"inputs": mixed(inputs_BHWC), "targets": mixed(targets_BC)}
+        one_hot = functools.partial(jax.nn.one_hot, num_classes=self.classes)
+        return {"inputs": mixed("inputs", self._normalised), "targets": mixed("targets", one_hot)}

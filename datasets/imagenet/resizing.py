@@ -1,0 +1,62 @@
+"""Bringing pixels to the size that a model takes."""
+
+import importlib.util
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from algoray.datasets.imagenet import geometry
+from algoray.datasets.imagenet.geometry import SIDE
+
+HAS_SIMD = importlib.util.find_spec("cykooz_resizer") is not None
+
+
+def _with_pillow(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
+    """Return the pixels as a square: bilinear with antialiasing, Pillow's but for rare roundings."""
+    height, width, _ = pixels.shape
+    if height == width == side:
+        return pixels
+    if not HAS_SIMD:
+        return _with_pillow(pixels, side, side)
+    import cykooz_resizer as simd
+
+    bilinear = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
+    resizer, rgb = simd.Resizer(), simd.PixelType.U8x3
+    narrow, square = simd.ImageData(side, height, rgb), simd.ImageData(side, side, rgb)
+    # Pillow rounds after the horizontal pass. In one call the vertical one would come first,
+    # which moves pixels by 0.16 levels on average, and not by 0.015.
+    resizer.resize(simd.ImageData(width, height, rgb, pixels.tobytes()), narrow, bilinear)
+    resizer.resize(narrow, square, bilinear)
+    return np.frombuffer(square.get_buffer(), np.uint8).reshape(side, side, 3)
+
+
+def validation_crop(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return what torchvision's `Resize(256)` and `CenterCrop(224)` make of a whole image."""
+    height, width = geometry.resized_size(*pixels.shape[:2])
+    return geometry.validation_box(height, width).of(_with_pillow(pixels, height, width))
+
+
+def v2_crop(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return what the official test split makes of a whole image, rounded to whole levels."""
+    square = geometry.v2_box(*pixels.shape[:2]).of(pixels)
+    return np.rint(tensorflow_bicubic(square)).clip(0, 255).astype(np.uint8)
+
+
+def tensorflow_bicubic(square: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Return a square at 224 pixels, from four taps an axis whatever the scale."""
+    size = len(square)
+    centre_O = (np.arange(SIDE) + 0.5) * size / SIDE - 0.5
+    taps_OK = np.floor(centre_O).astype(int)[:, None] + np.arange(-1, 3)
+    x = np.abs(taps_OK - centre_O[:, None])
+    keys_OK = np.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    keys_OK *= (taps_OK >= 0) & (taps_OK < size)
+    weights_OK = (keys_OK / keys_OK.sum(1, keepdims=True)).astype(np.float32)
+    values = square.astype(np.float32)
+    for _ in range(2):
+        values = np.einsum("ok,okwc->woc", weights_OK, values[taps_OK.clip(0, size - 1)])
+    return values
