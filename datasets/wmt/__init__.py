@@ -1,0 +1,1 @@
+"""WMT German to English: sentence pairs, tokenised once and packed into rows."""
