@@ -42,7 +42,7 @@ class _Generated(Images):
 
 @functools.lru_cache(maxsize=2)
 def generated_splits(side: int) -> Mapping[Split, Images]:
-    """Return training images of ImageNet's commonest shapes, in proportion, and evaluation crops."""
+    """Return training images of ImageNet's commonest shapes, to scale, and evaluation crops."""
     rng = np.random.default_rng(0)
     short, long = 375 * side // SIDE, 500 * side // SIDE
     shapes = {split: [(side, side)] * size for split, size in _SIZES.items()}

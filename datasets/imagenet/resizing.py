@@ -1,6 +1,8 @@
 """Bringing pixels to the size that a model takes."""
 
+import functools
 import importlib.util
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +18,21 @@ def _with_pillow(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
+@functools.cache
+def _simd() -> tuple[Any, Any]:
+    import cykooz_resizer as simd
+
+    return simd, simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
+
+
 def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
-    """Return the pixels as a square: bilinear with antialiasing, Pillow's but for rare roundings."""
+    """Return the pixels as a square: Pillow's antialiased bilinear, but for rare roundings."""
     height, width, _ = pixels.shape
     if height == width == side:
         return pixels
     if not HAS_SIMD:
         return _with_pillow(pixels, side, side)
-    import cykooz_resizer as simd
-
-    bilinear = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
+    simd, bilinear = _simd()
     resizer, rgb = simd.Resizer(), simd.PixelType.U8x3
     narrow, square = simd.ImageData(side, height, rgb), simd.ImageData(side, side, rgb)
     # Pillow rounds after the horizontal pass. In one call the vertical one would come first,
