@@ -30,7 +30,6 @@ ROW = np.dtype(
 _K = 0x9AE16A3B2F90404F
 _NOT_HEX = np.ones(256, np.bool_)
 _NOT_HEX[list(b"0123456789abcdefABCDEF")] = False
-_LOWER_CASE = np.uint64(0x2020202020202020)
 _FIELDS = [
     ("0 or 1", re.compile(rb"(-1|[01](\.0*)?)?")),
     *[("a whole number", re.compile(rb"(-?\d{1,38}(\.0*)?)?"))] * DENSE,
@@ -101,7 +100,7 @@ def _rows(text: bytes) -> NDArray[Any]:
         tokens = np.frombuffer(filled.buffers()[1], "<u8", len(filled), 8 * filled.offset)
         if _NOT_HEX.take(tokens.view(np.uint8)).any():
             raise ValueError("a token is not hexadecimal")
-        rows[f"bucket{j}"] = fingerprint(tokens | _LOWER_CASE, j) % np.uint64(BUCKETS[j])
+        rows[f"bucket{j}"] = fingerprint(tokens, j) % np.uint64(BUCKETS[j])
     return rows
 
 

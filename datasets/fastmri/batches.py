@@ -59,9 +59,6 @@ class _Slices(RowSource):
         make = functools.cache(functools.partial(*one))
         return _batch([make(position) for position in positions.tolist()], self._side)
 
-    def read_for_eval(self, split: Split, seed: int, positions: NDArray[np.int64]) -> Batch:
-        return self.read(split, positions, seed)
-
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
         shuffle = functools.partial(order.buffered, buffer=_BUFFER_BATCHES * share.batch_size)
         positions = order.batch_positions(seed, index, share, self.examples("train"), shuffle)

@@ -10,11 +10,7 @@ from torch.nn import functional
 from algoray.runner.data import Batch
 from algoray.runner.facts import Facts, Setup
 from algoray.workloads.common.torch_classifier import summed_loss
-from algoray.workloads.common.torch_layers import (
-    CustomDropout2d,
-    SequentialWithDropout,
-    lecun_normal_,
-)
+from algoray.workloads.common.torch_layers import SequentialWithDropout, lecun_normal_
 from algoray.workloads.common.torch_workload import TorchWorkload
 from algoray.workloads.common.workload import Pass
 from algoray.workloads.fastmri.facts import UNet
@@ -23,6 +19,19 @@ from algoray.workloads.fastmri.metrics import slice_figures
 
 def _activation(model: UNet) -> nn.Module:
     return nn.Tanh() if model.use_tanh else nn.LeakyReLU(0.2)
+
+
+class _ChannelDropout(nn.Module):
+    """Its rate is a tensor, since `torch.compile` compiles anew for each rate that is a number."""
+
+    takes_rate = True
+
+    def forward(self, x_BCHW: torch.Tensor, rate: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x_BCHW
+        kept_BC = torch.rand(x_BCHW.shape[:2], device=x_BCHW.device) >= rate
+        scales_BC = torch.where(kept_BC, 1 / (1 - rate), 0)
+        return x_BCHW * scales_BC[..., None, None].to(x_BCHW.dtype)
 
 
 class _Block(nn.Module):
@@ -36,12 +45,12 @@ class _Block(nn.Module):
                 nn.Conv2d(channels, width, 3, padding=1, bias=False),
                 nn.GroupNorm(1, width, 1e-6) if model.use_layer_norm else nn.InstanceNorm2d(width),
                 _activation(model),
-                CustomDropout2d(),
+                _ChannelDropout(),
             ]
         self.conv_layers = SequentialWithDropout(*layers)
 
-    def forward(self, x: torch.Tensor, p: float) -> Any:
-        return self.conv_layers(x, p)
+    def forward(self, x: torch.Tensor, rate: torch.Tensor) -> Any:
+        return self.conv_layers(x, rate)
 
 
 class _Upsample(nn.Module):
@@ -76,7 +85,7 @@ class _Network(nn.Module):
                 lecun_normal_(parameter)
         nn.init.zeros_(output.get_parameter("bias"))
 
-    def forward(self, images_BHW: torch.Tensor, dropout_rate: float = 0.0) -> torch.Tensor:
+    def forward(self, images_BHW: torch.Tensor, dropout_rate: torch.Tensor) -> torch.Tensor:
         x, skips = images_BHW[:, None], []
         for block in self.down_sample_layers:
             skips.append(block(x, dropout_rate))
@@ -105,7 +114,8 @@ class Workload(TorchWorkload[UNet]):
         return [module for module in model.modules() if isinstance(module, _Block)]
 
     def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
-        return model(batch["inputs"], how.dropout_rate)
+        inputs = batch["inputs"]
+        return model(inputs, torch.full((), float(how.dropout_rate), device=inputs.device))
 
     def loss_fn(
         self,
