@@ -154,7 +154,7 @@ def test_workers_split_one_batch_and_an_epochs_rest_is_dropped(tmp_path, days):
 
 def test_a_subset_needs_a_holdout(tmp_path):
     (tmp_path / "day_0").write_text(numbered(range(20)))
-    with pytest.raises(UsageError, match="no day 23.*--holdout"):
+    with pytest.raises(UsageError, match=r"no day 23.*--holdout"):
         opened(tmp_path, tmp_path / "day_0")
     source = opened(tmp_path, tmp_path / "day_0", holdout=0.25)
     held, trained = evaluated(source, "validation"), source.train_batch(0, 0, Share(15))

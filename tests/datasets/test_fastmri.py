@@ -118,7 +118,7 @@ def test_a_slices_mask_depends_on_the_seed_but_not_on_epoch_or_worker(tmp_path, 
 
 
 def test_a_holdout_takes_whole_volumes(tmp_path, official):
-    with pytest.raises(UsageError, match="no knee_singlecoil_train.*--holdout"):
+    with pytest.raises(UsageError, match=r"no knee_singlecoil_train.*--holdout"):
         opened(tmp_path, official / "knee_singlecoil_val")
     source = opened(tmp_path, official / "knee_singlecoil_val", holdout=0.3)
     trained, held = set(peaks(source, "eval_train")), set(peaks(source, "validation"))

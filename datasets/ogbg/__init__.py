@@ -1,0 +1,1 @@
+"""The molecules of the Open Graph Benchmark's ogbg-molpcba."""

@@ -1,0 +1,1 @@
+"""Predicting properties of molecules with a graph network."""
