@@ -1,10 +1,13 @@
 """The SentencePiece tokenizers of the translation and speech workloads."""
 
+import functools
 import io
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from algoray.datasets.corpus import Job, Output
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
 
@@ -126,3 +129,12 @@ def train(lines: Sequence[str], pieces: int, path: Path) -> None:
     draft = path.with_name(f"{path.name}.part")
     draft.write_bytes(model.getvalue())
     draft.replace(path)
+
+
+def _copy(path: Path, output: Output) -> None:
+    shutil.copyfile(path, output.asset(ASSET))
+
+
+def copying(path: Path) -> Job:
+    """Return the job that puts the tokenizer into the cache."""
+    return Job("tokenizer", functools.partial(_copy, path))

@@ -3,7 +3,6 @@
 import array
 import functools
 import itertools
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -161,10 +160,6 @@ def side_columns(key: str, sentences: Sequence[list[int]]) -> dict[str, Any]:
     return {key: to_lists(sentences, np.uint16), f"{key}_known": np.array(known, np.int16)}
 
 
-def _copy_tokenizer(model: Path, output: Output) -> None:
-    shutil.copyfile(model, output.asset(subwords.ASSET))
-
-
 def _review(cache: Cache) -> list[str]:
     for split in ("train", "validation"):
         if not cache.rows(split):
@@ -225,7 +220,7 @@ def _plan(request: Request) -> Plan:
         for number, read in enumerate(readers)
     ]
     return Plan(
-        [*jobs, Job("tokenizer", functools.partial(_copy_tokenizer, model))],
+        [*jobs, subwords.copying(model)],
         inputs=[*found.inputs, model],
         bytes_needed=160 * sum(found.pairs.values()),
         departures=departures,

@@ -214,9 +214,19 @@ class Workload(JaxWorkload[Sizes]):
         return {"summed": losses_BT.sum(), "n_valid_examples": count, "per_example": losses_BT}
 
     def predict(self, params: Any, model_state: Any, batch: Batch) -> dict[str, Any]:
+        # Each device searches alone: the compiler would gather all scores at every step.
+        whole, rows = jax_mesh.replicated().spec, jax_mesh.by_batch().spec
+        on_each_device = jax.shard_map(
+            self._predict_rows,
+            mesh=jax_mesh.mesh(),
+            in_specs=(whole, rows),
+            out_specs=rows,
+            check_vma=False,
+        )
+        return dict(on_each_device(params, batch))
+
+    def _predict_rows(self, params: Any, batch: Batch) -> dict[str, Any]:
         sizes, rows = self.facts.model, len(batch["inputs"])
-        # Split parameters are gathered once here, and not at each step of the search.
-        params = jax.lax.with_sharding_constraint(params, jax_mesh.replicated())
         apply: Any = functools.partial(self._model(Pass()).apply, {"params": params})
         memories = apply(batch, method="encode")
         logits_BTV, targets_BT, real_BT = apply(batch, memories), batch["targets"], batch["weights"]

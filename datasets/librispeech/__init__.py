@@ -1,0 +1,1 @@
+"""LibriSpeech: read English, decoded and tokenised once."""
