@@ -1,0 +1,99 @@
+"""Images a second: algoray's Ray Data feed against the official PyTorch loader.
+
+Both read the same images from the page cache, on the same cores, and end with a batch in this
+process. Each side is timed at its best worker count, and the sides take turns.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from imagenet_images import add_source, repeated
+
+from algoray.cluster.connection import connected
+from algoray.cluster.feed import on_ray_data
+from algoray.datasets.imagenet.preparing import IMAGENET
+from algoray.datasets.preparation import prepare
+from algoray.runner.data import Share
+from algoray.trials.loader_rates import batches_per_s
+from algoray.trials.loaders import Loaders
+from algoray.workloads.registry import find_facts
+
+
+def official(tree: Path, batch_size: int, seconds: float, workers: int) -> float:
+    from torch.utils.data import DataLoader, RandomSampler
+    from torchvision import datasets, transforms
+
+    steps = [
+        transforms.RandomResizedCrop(224, scale=(0.08, 1.0), ratio=(0.75, 4 / 3)),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+    folder = datasets.ImageFolder(tree / "train", transforms.Compose(steps))
+    # An endless epoch, so that torchvision is not charged for the pause at the end of one.
+    sampler = RandomSampler(folder, num_samples=10**9)
+    with warnings.catch_warnings(action="ignore"):  # Of more workers than cores.
+        batches = iter(DataLoader(folder, batch_size, sampler=sampler, num_workers=workers))
+    return batch_size * batches_per_s(batches, workers, seconds)
+
+
+def ours(data_dir: Path, batch_size: int, seconds: float, workers: int) -> float:
+    reopen = functools.partial(find_facts("imagenet_resnet").dataset.open, data_dir)
+    with Loaders(
+        reopen, reopen().fingerprint, 0, Share(batch_size), 0, workers, on_ray_data
+    ) as fed:
+        return batch_size * batches_per_s(fed, workers, seconds)
+
+
+def compare(sides: dict[str, Callable[[int], float]], rounds: int) -> dict[str, object]:
+    def timed(name: str, workers: int) -> float:
+        rate = sides[name](workers)
+        print(f"{name}, {workers} workers: {rate:,.0f} images/s", file=sys.stderr)
+        return rate
+
+    cores = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count()
+    counts = sorted({max(cores // 2, 1), cores, cores + 1, 2 * cores})
+    best = {name: max(counts, key=functools.partial(timed, name)) for name in sides}
+    turns = [{name: timed(name, best[name]) for name in sides} for _ in range(rounds)]
+    figures: dict[str, object] = {"cores": cores, "workers": best}
+    figures["images_per_s"] = {
+        name: round(statistics.median(turn[name] for turn in turns)) for name in sides
+    }
+    for name in ("jpeg", "decoded"):
+        ratios = [round(turn[name] / turn["torchvision"], 2) for turn in turns]
+        figures |= {f"{name}_speedup": statistics.median(ratios), f"{name}_rounds": ratios}
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_source(parser)
+    parser.add_argument("--images", type=int, default=2_300)
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--seconds", type=float, default=3.0, help="the length of one timing")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work, how = Path(scratch), (given.batch_size, given.seconds)
+        tree = repeated(given.source, given.images, work)
+        sides = {"torchvision": functools.partial(official, tree, *how)}
+        for cache in ("jpeg", "decoded"):
+            prepare(IMAGENET, work / cache, tree, {"cache": cache})
+            sides[cache] = functools.partial(ours, work / cache, *how)
+        with connected(None):
+            figures = compare(sides, given.rounds)
+    lines = (f"{name}: {value}" for name, value in figures.items())
+    print(json.dumps(figures, indent=2) if given.json else "\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Sources that loader processes can import, and what is asked of every way to launch them."""
+
+import functools
+import os
+import signal
+import time
+from collections import namedtuple
+
+import numpy as np
+import psutil
+
+from algoray.datasets.imagenet.source import ImageNet
+from algoray.runner.data import Share, Source
+from algoray.runner.errors import UsageError
+from algoray.trials.loaders import SPARE_BATCHES, Loaders
+
+Pair = namedtuple("Pair", "strided empty")
+
+
+class Diary(Source):
+    """Leaves a file for each batch that it begins, named by the index and the process."""
+
+    def __init__(self, folder, faults=()):
+        self.folder, self.faults = folder, dict(faults)
+
+    def examples(self, split):
+        return 0
+
+    def eval_batches(self, split, seed, share):
+        return iter(())
+
+    def train_batch(self, seed, index, share):
+        first_try = index not in self.begun()
+        (self.folder / f"{index}.{os.getpid()}").touch()
+        fault = self.faults.get(index)
+        if fault == "die always" or (fault == "die once" and first_try):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "refuse":
+            raise UsageError("The shard is damaged.")
+        if fault == "crash":
+            raise ZeroDivisionError
+        time.sleep(0.03 * (index % 3 == 0))  # So that batches arrive out of order.
+        rows = np.full((share.size, 100_000), index)
+        return {"rows": rows, "_pair": Pair(rows[:, ::7], np.zeros((0, 3))), "weights": None}
+
+    def begun(self):
+        return {int(path.stem) for path in self.folder.iterdir()}
+
+    def processes(self):
+        return {int(path.suffix[1:]) for path in self.folder.iterdir()}
+
+    def loaders(self, count, launch=None, position=0):
+        reopen = functools.partial(Diary, self.folder, self.faults)
+        return Loaders(reopen, self.fingerprint, 0, Share(4), position, count, launch)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def check_order_and_run_ahead(folder, launch, pause_s=0.3):
+    diary = Diary(folder, {10: "die once"})
+    with diary.loaders(2, launch, position=7) as batches:
+        time.sleep(0.2)
+        assert not diary.begun(), "no batch may be made before the clock starts"
+        drawn = [next(batches) for _ in range(9)]
+        allowed = set(range(7, 16 + 2 + SPARE_BATCHES))
+        eventually(lambda: diary.begun() >= allowed)
+        time.sleep(pause_s)
+        assert diary.begun() == allowed
+        eventually(lambda: next(batches) and len(diary.processes()) == 3)
+    for index, batch in enumerate(drawn, 7):
+        assert (batch["rows"] == index).all() and batch["rows"].flags.writeable
+        assert np.array_equal(batch["_pair"].strided, batch["rows"][:, ::7])
+        assert batch["_pair"].empty.shape == (0, 3) and batch["weights"] is None
+    return diary
+
+
+def check_imagenet_batches(data_dir, count, launch):
+    data, share = ImageNet(1, randaugment_and_mixup=True, side=32), Share(8, rank=1, workers=2)
+    source, reopen = data.open(data_dir), functools.partial(data.open, data_dir)
+    with Loaders(reopen, source.fingerprint, -5, share, 3, count, launch) as batches:
+        for index in range(3, 12):
+            np.testing.assert_equal(next(batches), source.train_batch(-5, index, share))
