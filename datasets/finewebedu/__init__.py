@@ -1,0 +1,1 @@
+"""FineWeb-Edu's sample of ten billion tokens."""
