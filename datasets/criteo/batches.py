@@ -51,7 +51,7 @@ class _Pieces:
 
 
 class _Clicks(Source):
-    costly = True
+    """A batch is made about as quickly as a loader could send it, so none is used."""
 
     def __init__(self, splits: Mapping[Split, _Pieces], limits: "ClickLogs") -> None:
         self._splits = {**splits, "eval_train": splits["train"]}

@@ -32,8 +32,6 @@ def _batch(examples: list[dict[str, Any]], side: int) -> Batch:
 class _Slices(RowSource):
     """Masks the training slices. A slice's mask depends on the seed, and not on the epoch."""
 
-    costly = True
-
     def __init__(self, sizes: dict[Split, int], scans: "KneeScans") -> None:
         sizes = {**sizes, "eval_train": EVAL_TRAIN}
         if limit := scans.eval_limit:
@@ -54,9 +52,10 @@ class _Slices(RowSource):
         return {**kspace.example(columns, target, draws), "volume_max": peak}
 
     def read(self, split: Split, positions: NDArray[np.int64], seed: int = 0) -> Batch:
-        one = (self._masked, seed) if split == "train" else (self.finished, split)
-        # Padding repeats one position.
-        make = functools.cache(functools.partial(*one))
+        @functools.cache  # Padding repeats one position.
+        def make(place: int) -> dict[str, Any]:
+            return self._masked(seed, place) if split == "train" else self.finished(split, place)
+
         return _batch([make(position) for position in positions.tolist()], self._side)
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
@@ -72,6 +71,8 @@ class _Slices(RowSource):
 
 
 class _Stored(_Slices):
+    costly = True
+
     def __init__(self, cache: Cache, scans: "KneeScans") -> None:
         super().__init__({split: cache.rows(split) for split in STORED_SPLITS}, scans)
         self.fingerprint, self.departures = cache.fingerprint, cache.departures

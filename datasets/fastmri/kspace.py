@@ -32,7 +32,7 @@ def eval_draws(width: int) -> NDArray[np.float32]:
             a, b, c, d = high_c ^ b ^ low_key, low_c, high_a ^ d ^ high_key, low_a
             low_key, high_key = (low_key + 0x9E3779B9) % 2**32, (high_key + 0xBB67AE85) % 2**32
         words += a, b, c, d
-    return (np.array(words[:width]) % 2**23 / 2**23).astype(np.float32)
+    return np.array([word % 2**23 / 2**23 for word in words[:width]], np.float32)
 
 
 def kept_columns(draws: NDArray[np.float32]) -> NDArray[np.intp]:

@@ -1,10 +1,7 @@
 """Preparing fastMRI from the publisher's archives, or from folders of HDF5 volumes."""
 
 import functools
-import lzma
-import shutil
-import tarfile
-import zlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,22 +10,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from algoray.datasets import order
+from algoray.datasets import order, unpacking
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.fastmri import kspace
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
-from algoray.runner.meter import meter
 
 OFFICIAL_SLICES = {"train": 34_742, "validation": 3_554, "test": 3_581}
 VALIDATION_VOLUMES = 100
-_ARCHIVES = (".tar.xz", ".tar.gz", ".tgz", ".tar")
 
 
 def _part(folder: str) -> str:
     """Return what a folder or archive holds, by its name."""
-    name = folder.lower()
+    name = re.sub(r"\.(tar|tgz)\b.*", "", folder.lower())
     if any(word in name for word in ("multicoil", "_test", "_challenge")) and "coil" in name:
         return "unused"
     return "val" if name.endswith(("_val", "validation")) or name == "val" else "train"
@@ -36,45 +31,6 @@ def _part(folder: str) -> str:
 
 def _is_volume(name: str) -> bool:
     return name.lower().endswith(".h5") and not name.startswith(".")
-
-
-def _unpack(archive: Path, scratch: Path) -> list[Path]:
-    """Return the archive's volumes as files, since jobs cannot share a compressed stream."""
-    stat = archive.stat()
-    folder = scratch / f"{archive.name}-{stat.st_size}-{stat.st_mtime_ns}"
-    if (done := folder / ".done").exists():
-        return list(walk(folder))
-    folder.mkdir(exist_ok=True)
-    try:
-        with tarfile.open(archive) as members, meter(f"Unpacking {archive.name}", None) as advance:
-            for member in members:
-                stored = Path(member.name)
-                part = _part(stored.parent.name or archive.name.partition(".")[0])
-                if part == "unused" or not (member.isfile() and _is_volume(stored.name)):
-                    continue
-                path = folder / part / stored.name
-                if not path.exists() or path.stat().st_size != member.size:
-                    path.parent.mkdir(exist_ok=True)
-                    content: Any = members.extractfile(member)
-                    with path.open("wb") as file:
-                        shutil.copyfileobj(content, file, 1 << 20)
-                advance(1)
-            # The stream's checksum comes after the last member.
-            stream: Any = members.fileobj
-            while stream.read(1 << 20):
-                pass
-    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(
-            f"{archive} is cut off or damaged ({reason}). Download it again."
-        ) from None
-    except OSError as error:
-        raise UsageError(
-            f"Could not unpack {archive} into {scratch}: {error}. The whole data set needs about "
-            "110 GB there for a while. Mend that and run the command again."
-        ) from None
-    done.touch()
-    return list(walk(folder))
 
 
 def _by_part(paths: Iterable[Path]) -> dict[str, dict[str, Path]]:
@@ -92,15 +48,18 @@ def _find(request: Request) -> tuple[list[Path], list[Path]]:
     archives = [
         path
         for path in files
-        if path.name.lower().endswith(_ARCHIVES)
+        if unpacking.is_archive(path)
         and (path == request.source or "singlecoil" in path.name.lower())
-        and (part := _part(path.name.partition(".")[0])) != "unused"
+        and (part := _part(path.name)) != "unused"
         # An archive that was unpacked beside itself need not be unpacked again.
         and not parts[part]
     ]
+    unpack = functools.partial(
+        unpacking.unpack, scratch=request.scratch, wanted=_is_volume, levels=1
+    )
     with ThreadPoolExecutor() as threads:
-        for paths in threads.map(functools.partial(_unpack, scratch=request.scratch), archives):
-            files += paths
+        for folder in threads.map(unpack, archives):
+            files += walk(folder)
     parts = _by_part(files)
     train, val = ([parts[part][name] for name in sorted(parts[part])] for part in ("train", "val"))
     return train, val

@@ -58,8 +58,8 @@ class _Sequences(RowSource):
 
     def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
         size, stream = self._data.length + 1, self._streams[split]
-        rows_BT = np.stack([stream.read(start, start + size) for start in positions * size])
-        rows_BT = rows_BT.astype(np.int32) % self._data.vocabulary
+        rows = [stream.read(start, start + size) for start in positions * size]
+        rows_BT = np.array(rows, np.int32) % self._data.vocabulary
         inputs_BT, targets_BT = rows_BT[:, :-1].copy(), rows_BT[:, 1:].copy()
         weights_BT = np.ones(inputs_BT.shape, np.float32)
         return {"inputs": inputs_BT, "targets": targets_BT, "weights": weights_BT}

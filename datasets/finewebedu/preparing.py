@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.download import Download
 from algoray.datasets.finewebedu import snapshots, text
+from algoray.datasets.ragged import to_lists
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
 
@@ -48,8 +48,7 @@ def _convert(read: _Read, split: str, holdout: float | None, output: Output) -> 
         while waiting:
             name, block = waiting.popitem()
             lengths = np.array([len(tokens) for tokens in block], np.int32)
-            lists = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), np.concat(block))
-            output.write(name, {"tokens": lists, "length": lengths})
+            output.write(name, {"tokens": to_lists(block, np.uint16), "length": lengths})
 
     for tokens in read():
         home = "validation" if holdout and _held_out(tokens, holdout) else split
@@ -103,9 +102,9 @@ def _plan_official(train: Path, request: Request) -> Plan:
             f"{train.parent} has no val/{snapshots.METADATA}. Copy the whole folder, or add "
             "--holdout 0.1 to set a tenth of the training documents aside for validation."
         )
-    folders = (
-        {("train", "validation"): train} if holdout else {("train",): train, ("validation",): val}
-    )
+    folders: dict[tuple[str, ...], Path] = {("train",): train, ("validation",): val}
+    if holdout:  # `val` overlaps `train`, so it adds nothing.
+        folders = {("train", "validation"): train}
     saved = {splits: snapshots.Snapshot.read(folder) for splits, folder in folders.items()}
     pieces: list[tuple[_Read, str]] = [
         (functools.partial(snapshots.documents, path, start, start + JOB_BYTES), splits[0])

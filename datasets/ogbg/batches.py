@@ -35,14 +35,13 @@ class _Graphs(Source):
         self, sizes: Mapping[Split, int], load: Callable[[Split], _Stored], data: "MoleculeGraphs"
     ) -> None:
         self._sizes = {**sizes, "eval_train": min(sizes["train"], EVAL_TRAIN)}
-        for split in ("eval_train", "validation", "test") if data.eval_limit else ():
-            self._sizes[split] = min(self._sizes[split], data.eval_limit)
         self._data = data
         self._load = functools.cache(load)
         self._training = functools.lru_cache(maxsize=4)(self._plan_training)
 
     def examples(self, split: Split) -> int:
-        return self._sizes[split]
+        size = self._sizes[split]
+        return size if split == "train" else min(size, self._data.eval_limit or size)
 
     def _plan_training(
         self, seed: int, batch_size: int, devices: int

@@ -190,7 +190,8 @@ def _plan_tables(source: Path, holdout: float | None) -> tuple[list[Job], list[P
         way_out = "Add it, or add --holdout 0.1 to set a tenth of the graphs aside for validation."
         lists = {s: table(f"split/scaffold/{name}", way_out) for s, name in _SPLIT_FILES.items()}
         members = _scaffold(lists, graphs)
-    places, size, jobs = _places(members, graphs), max(JOB_GRAPHS, -(-graphs // MOST_JOBS)), []
+    places, size = _places(members, graphs), max(JOB_GRAPHS, -(-graphs // MOST_JOBS))
+    jobs: list[Job] = []
     for start in range(0, graphs, size):
         here = slice(start, start + size)
         own = {split: all_places[here] for split, all_places in places.items()}

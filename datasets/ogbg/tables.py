@@ -1,7 +1,6 @@
 """Reading the publisher's CSV files, gzipped or not, from a folder or straight from the zip."""
 
 import codecs
-import collections
 import contextlib
 import gzip
 import io
@@ -40,7 +39,7 @@ class Table:
     def fault(self, line: int, what: str) -> UsageError:
         return UsageError(f"{self}, line {line}: {what}. Correct it, or copy the file again.")
 
-    def lines(self) -> Iterator[bytes]:
+    def lines(self, skip: int = 0) -> Iterator[bytes]:
         try:
             with contextlib.ExitStack() as stack:
                 file: Any = stack.enter_context(self.path.open("rb"))
@@ -50,7 +49,11 @@ class Table:
                 if file.peek(2).startswith(b"\x1f\x8b"):
                     file = stack.enter_context(gzip.open(file))
                 # A buffer of its own finds lines several times faster than gzip does.
-                yield from io.BufferedReader(file, 1 << 20)
+                file = io.BufferedReader(file, 1 << 20)
+                while (block := file.peek()) and (count := block.count(b"\n")) < skip:
+                    skip -= count
+                    file.read(len(block))
+                yield from itertools.islice(file, skip, None)
         except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"{self} is cut off or damaged ({error}). Copy it again.") from None
 
@@ -104,8 +107,7 @@ class Reader:
     """Reads a table's rows in turn, so that only a few are ever in memory."""
 
     def __init__(self, table: Table, width: int, skip: int) -> None:
-        self._table, self._width, self._lines = table, width, table.lines()
-        collections.deque(itertools.islice(self._lines, skip), maxlen=0)
+        self._table, self._width, self._lines = table, width, table.lines(skip)
         self._first = self._done = skip
 
     def read(self, count: int) -> NDArray[np.float64]:

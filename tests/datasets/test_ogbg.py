@@ -13,6 +13,7 @@ from algoray.datasets.ogbg import preparing
 from algoray.datasets.ogbg.batches import MoleculeGraphs
 from algoray.datasets.ogbg.molecules import Molecules
 from algoray.datasets.ogbg.packs import PackedStream, Room, lay_out
+from algoray.datasets.ogbg.tables import Table
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
@@ -221,6 +222,15 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, name, line, text, complaint)
     path.write_text("\n".join(lines))
     with pytest.raises(UsageError, match=f"{name}.csv.gz,? {complaint}"):
         opened(tmp_path / "data", tmp_path / "pcba")
+
+
+def test_skipping_lines_is_exact_across_buffers(tmp_path):
+    (path := tmp_path / "long.csv.gz").write_bytes(
+        gzip.compress(b"%099d\n" * 30_000 % (*range(30_000),))
+    )
+    for skip in (0, 1, 10_484, 10_485, 10_486, 20_971, 29_999):
+        assert int(next(Table(path).lines(skip))) == skip
+    assert not list(Table(path).lines(30_000))
 
 
 def test_a_bad_record_is_named(tmp_path):

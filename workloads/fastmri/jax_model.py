@@ -1,5 +1,6 @@
 """`fastmri` in JAX."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,15 @@ from algoray.workloads.common.jax_workload import JaxWorkload
 from algoray.workloads.common.workload import Pass
 from algoray.workloads.fastmri.facts import UNet
 from algoray.workloads.fastmri.metrics import slice_figures
+
+
+def _lecun_normal(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> Any:
+    """Draw Flax's default values as a matrix, which a CPU compiles eight times as quickly."""
+    matrix = nn.initializers.lecun_normal()(key, (math.prod(shape[:-1]), shape[-1]), dtype)
+    return matrix.reshape(shape)
+
+
+_KERNEL_ONLY: dict[str, Any] = {"use_bias": False, "kernel_init": _lecun_normal}
 
 
 def _instance_norm(x_BHWC: jax.Array) -> jax.Array:
@@ -34,7 +44,7 @@ class ConvBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, how: Pass) -> jax.Array:
         for _ in range(2):
-            x = nn.Conv(self.width, (3, 3), use_bias=False)(x)
+            x = nn.Conv(self.width, (3, 3), **_KERNEL_ONLY)(x)
             if self.model.use_layer_norm:
                 x = nn.LayerNorm(reduction_axes=(1, 2, 3))(x)
             else:
@@ -50,7 +60,7 @@ class TransposeConvBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = nn.ConvTranspose(self.width, (2, 2), strides=(2, 2), use_bias=False)(x)
+        x = nn.ConvTranspose(self.width, (2, 2), strides=(2, 2), **_KERNEL_ONLY)(x)
         return _activate(self.model, _instance_norm(x))
 
 

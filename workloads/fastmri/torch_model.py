@@ -85,7 +85,7 @@ class _Network(nn.Module):
                 lecun_normal_(parameter)
         nn.init.zeros_(output.get_parameter("bias"))
 
-    def forward(self, images_BHW: torch.Tensor, dropout_rate: torch.Tensor) -> torch.Tensor:
+    def forward(self, images_BHW: torch.Tensor, dropout_rate: torch.Tensor) -> Any:
         x, skips = images_BHW[:, None], []
         for block in self.down_sample_layers:
             skips.append(block(x, dropout_rate))

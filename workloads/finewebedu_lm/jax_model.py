@@ -79,7 +79,7 @@ class _Network(nn.Module):
     dtype: Any
 
     @nn.compact
-    def __call__(self, tokens_BT: jax.Array) -> jax.Array:
+    def __call__(self, tokens_BT: jax.Array) -> Any:
         model, init = self.model, nn.initializers.normal(INIT_STD)
         x_BTD = nn.Embed(model.vocabulary, model.width, embedding_init=init, name="embed")(
             tokens_BT
@@ -104,7 +104,7 @@ class Workload(JaxClassifier[Decoder]):
             named["augmented_and_preprocessed_input_batch"] = named.pop("batch")
         return super().model_fn(*args, **named)
 
-    def _logits(self, params: Any, x_BTD: Any) -> jax.Array:
+    def _logits(self, params: Any, x_BTD: Any) -> Any:
         table_VD = params["embed"]["embedding"].astype(self.dtype)
         return jnp.einsum("btd,vd->btv", x_BTD.astype(self.dtype), table_VD).astype(jnp.float32)
 
