@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import NotPreparedError, UsageError
 from algoray.runner.files import checksum, require_version, write_atomically
 
 FORMAT_VERSION = 1
@@ -131,9 +131,10 @@ class Cache:
         """Return the corpus's cache, checked, or say how to prepare it."""
         folder = cache_folder(data_dir, corpus)
         if not folder.exists():
-            raise UsageError(
+            raise NotPreparedError(
                 f"The data set {corpus!r} is not prepared in {data_dir}. "
-                f"Run: {prepare_command(folder)}"
+                f"Run: {prepare_command(folder)}",
+                corpus,
             )
         cache = cls.read(folder)
         if cache.revision != revision:

@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
-
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
+from algoray.runner.events import masked_crc
 
 
 @dataclass(frozen=True)
@@ -58,12 +56,6 @@ def shards(folder: Path, split: str) -> list[Shard]:
                 "Copy the whole folder, or prepare from the publisher's files."
             )
     return found
-
-
-def masked_crc(data: bytes) -> bytes:
-    """Return a checksum as TFRecord files store it."""
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def records(path: Path, expected: int | None = None) -> Iterator[bytes]:

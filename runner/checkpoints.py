@@ -1,14 +1,15 @@
 """Checkpoints: a folder for each, which counts once its manifest, written last, exists."""
 
-import dataclasses
+import itertools
 import json
 import os
 import random
 import re
-import shutil
+import zlib
 from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ import numpy as np
 
 from algoray.runner.blobs import BlobWriter, read_blob
 from algoray.runner.errors import StorageError, UsageError
-from algoray.runner.files import checksum, require_version, write_atomically, writing
+from algoray.runner.files import checksum, require_version, writing
 from algoray.runner.peers import Peers
 from algoray.runner.progress import Progress
 from algoray.runner.snapshot import Codec, Origin, Reader, Writer
+from algoray.runner.storage import Store, join
 from algoray.runner.trainer import State
 
 FORMAT_VERSION = 1
@@ -28,10 +30,14 @@ _CONTENTS = "contents.json"
 _SHARDED = "sharded"
 
 
-def newest_first(folder: Path) -> list[Path]:
-    """Return a trial's checkpoint folders, finished or not."""
-    found = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint_\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.split("_")[1]), reverse=True)
+def newest_first(store: Store) -> list[str]:
+    """Return a trial's checkpoints, finished or not."""
+    found = [name for name in store.names() if re.fullmatch(r"checkpoint_\d+", name)]
+    return sorted(found, key=lambda name: int(name.split("_")[1]), reverse=True)
+
+
+def _finished(store: Store) -> list[str]:
+    return [name for name in newest_first(store) if store.read(f"{name}/{MANIFEST}") is not None]
 
 
 def _flaw(checkpoint: Path) -> str | None:
@@ -42,20 +48,28 @@ def _flaw(checkpoint: Path) -> str | None:
         for name, crc in manifest["crc32"].items():
             if checksum(checkpoint / name) != crc:
                 return f"{name} has the wrong checksum"
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         return f"{type(error).__name__}: {error}"
     return None
 
 
-def read_progress(checkpoint: Path) -> Progress:
-    return Progress(**json.loads((checkpoint / _CONTENTS).read_bytes())["progress"])
+def _progress(contents: Mapping[str, Any]) -> Progress:
+    return Progress(**contents["progress"], evaluations=contents["evaluations"])
+
+
+def saved_progress(store: Store) -> Progress:
+    """Return how far the trial had got at its newest readable checkpoint."""
+    for name in _finished(store):
+        with suppress(ValueError, KeyError, TypeError):
+            return _progress(json.loads(store.read(f"{name}/{_CONTENTS}") or b""))
+    return Progress()
 
 
 @dataclass
 class Checkpoints:
     """Saves and restores one trial. Every rank makes the same calls."""
 
-    folder: Path
+    store: Store
     keep: int
     peers: Peers
     codec: Callable[[], Codec]
@@ -64,6 +78,8 @@ class Checkpoints:
     data_fingerprint: str
     devices: int
     warn: Callable[[str], None]
+    # Each evaluation is turned into text once, or checkpoints would get ever slower.
+    _rows: list[str] = field(default_factory=list)
 
     def survey(self, fresh: State) -> None:
         """Take note of the state that `init_optimizer_state` has just returned."""
@@ -71,17 +87,26 @@ class Checkpoints:
         self._origin = Origin.survey(fresh, codec, {**self.fixtures, **codec.fixtures(fresh)})
 
     def save(self, state: State, progress: Progress) -> None:
-        checkpoint = self.folder / f"checkpoint_{progress.step}"
+        name, store = f"checkpoint_{progress.step}", self.store
         try:
-            with writing(checkpoint):
-                self.peers.decide(lambda: _make_empty(checkpoint))
-                contents = self._write_state(checkpoint, state)
-                contents["progress"] = dataclasses.asdict(progress)
-                self.peers.decide(lambda: self._commit(checkpoint, contents))
+            with writing(join(store.location, name)):
+                self.peers.decide(lambda: self._make_empty(name))
+                (store.path / name).mkdir(exist_ok=True)
+                contents = self._write_state(store.path / name, state)
+                # In a bucket each rank has a copy with its own files; on a disk one sees all.
+                sums = _seal(store.path / name) if store.remote or self.peers.leads else {}
+                store.push(name)
+                store.forget(name)
+                self.peers.merge(sums, lambda every: self._commit(name, contents, progress, every))
         except StorageError:
-            if not (checkpoint / MANIFEST).exists():
-                shutil.rmtree(checkpoint, ignore_errors=True)  # Leaves room for the result.
+            with suppress(OSError):
+                if name not in _finished(store):
+                    store.remove(name)  # Leaves room for the result.
             raise
+
+    def _make_empty(self, name: str) -> None:
+        self._discard(name)
+        (self.store.path / name).mkdir()
 
     def _write_state(self, checkpoint: Path, state: State) -> dict[str, Any]:
         codec = self.codec()
@@ -90,7 +115,7 @@ class Checkpoints:
         with closing(BlobWriter(checkpoint, self.peers)) as blobs:
             writer = Writer(self._origin, codec, fixtures, codec.homes(state), blobs.add)
             parts = [writer.dumps(shared), writer.dumps((own, _generators()))]
-            digests = [blobs.add(lambda p=p: np.frombuffer(p, np.uint8)) for p in parts]  # type: ignore[misc]
+            digests = [blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts]
             index = blobs.finish()
         codec.save_sharded(checkpoint / _SHARDED)
         ranks = self.peers.gather([self._origin.outline, *digests])
@@ -101,17 +126,20 @@ class Checkpoints:
             "index": index,
         }
 
-    def _commit(self, checkpoint: Path, contents: Mapping[str, Any]) -> None:
-        write_atomically(checkpoint / _CONTENTS, json.dumps(contents))
-        files = [path for path in checkpoint.rglob("*") if path.is_file()]
-        for path in files:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        sums = {path.relative_to(checkpoint).as_posix(): checksum(path) for path in files}
-        manifest = {"format_version": FORMAT_VERSION, "crc32": sums}
-        write_atomically(checkpoint / MANIFEST, json.dumps(manifest, indent=1))
-        for old in newest_first(self.folder)[self.keep :]:
-            _discard(old)
+    def _commit(
+        self, name: str, contents: dict[str, Any], progress: Progress, sums: list[dict[str, int]]
+    ) -> None:
+        self._rows += map(json.dumps, progress.evaluations[len(self._rows) :])
+        counters = {key: value for key, value in vars(progress).items() if key != "evaluations"}
+        opened = json.dumps({**contents, "progress": counters}).removesuffix("}")
+        text = f'{opened}, "evaluations": [{", ".join(self._rows)}]}}'
+        self.store.write(f"{name}/{_CONTENTS}", text)
+        crc32 = {file: crc for some in sums for file, crc in some.items()}
+        crc32[_CONTENTS] = zlib.crc32(text.encode())
+        manifest = {"format_version": FORMAT_VERSION, "crc32": crc32}
+        self.store.write(f"{name}/{MANIFEST}", json.dumps(manifest, indent=1))
+        for old in newest_first(self.store)[self.keep :]:
+            self._discard(old)
 
     def restore(self, fresh: State) -> tuple[State, Progress] | None:
         """Return the newest whole checkpoint's state and progress, if there is one."""
@@ -120,7 +148,9 @@ class Checkpoints:
             self.warn(warning)
         if name is None:
             return None
-        checkpoint = self.folder / name
+        if not self.peers.leads:
+            self.store.pull(name)
+        checkpoint = self.store.path / name
         contents = json.loads((checkpoint / _CONTENTS).read_bytes())
         mine = self._my_part(contents)
         codec = self.codec()
@@ -136,30 +166,34 @@ class Checkpoints:
         state = codec.adopt(fresh, shared, own)
         random.setstate(python_generator)
         np.random.set_state(numpy_generator)
-        self.peers.decide(lambda: self._discard_after(checkpoint))
-        return state, Progress(**contents["progress"])
+        self.store.forget(name)
+        self.peers.decide(lambda: self._discard_after(name))
+        return state, _progress(contents)
 
     def _choose(self) -> tuple[str | None, list[str]]:
-        finished = [path for path in newest_first(self.folder) if (path / MANIFEST).exists()]
-        warnings = []
-        for checkpoint in finished:
-            if (flaw := _flaw(checkpoint)) is None:
-                return checkpoint.name, warnings
-            warnings.append(f"{checkpoint.name} is corrupt ({flaw}); trying the one before.")
+        finished, flaws = _finished(self.store), []
+        for name in finished:
+            self.store.pull(name)
+            if (flaw := _flaw(self.store.path / name)) is None:
+                return name, [f"{text}; going back to {name}." for text in flaws]
+            flaws.append(f"{name} is corrupt ({flaw})")
         if finished:
             raise UsageError(
-                f"Every checkpoint in {self.folder} is corrupt. {' '.join(warnings)} There is "
-                "none. Restore the files from a copy, or start again with --overwrite."
+                f"Every checkpoint in {self.store.location} is corrupt: {'; '.join(flaws)}. "
+                "Restore the files from a copy, or start again with --overwrite."
             )
         self._discard_after(None)
         return None, []
 
-    def _discard_after(self, checkpoint: Path | None) -> None:
+    def _discard_after(self, kept: str | None) -> None:
         """Remove what is broken or unfinished, so that it is never counted among those kept."""
-        for newer in newest_first(self.folder):
-            if newer == checkpoint:
-                break
-            _discard(newer)
+        for newer in itertools.takewhile(lambda name: name != kept, newest_first(self.store)):
+            self._discard(newer)
+
+    def _discard(self, name: str) -> None:
+        # The manifest goes first, so that a half-deleted checkpoint never counts.
+        self.store.remove(f"{name}/{MANIFEST}")
+        self.store.remove(name)
 
     def _my_part(self, contents: Mapping[str, Any]) -> Mapping[str, str]:
         if contents["data"] != self.data_fingerprint:
@@ -184,12 +218,10 @@ def _generators() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state()
 
 
-def _make_empty(checkpoint: Path) -> None:
-    _discard(checkpoint)
-    checkpoint.mkdir()
-
-
-def _discard(checkpoint: Path) -> None:
-    # The manifest goes first, so that a half-deleted checkpoint never counts.
-    (checkpoint / MANIFEST).unlink(missing_ok=True)
-    shutil.rmtree(checkpoint, ignore_errors=True)
+def _seal(checkpoint: Path) -> dict[str, int]:
+    """Wait until the files are on the disk, and return their checksums."""
+    files = [path for path in checkpoint.rglob("*") if path.is_file()]
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    return {path.relative_to(checkpoint).as_posix(): checksum(path) for path in files}

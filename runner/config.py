@@ -49,14 +49,28 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """GPUs or CPU devices in each JAX process."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs if there are any."""
+    nodes: Count | None = None
+    """Nodes for each trial. Default: as few as it fits on."""
+    gpus_per_node: Count | None = None
+    """GPUs that a trial takes on each of its nodes."""
+    accelerator: str | None = None
+    """Only nodes with this kind of GPU, as Ray names it: `A100`."""
     in_process: bool = False
     """Train in this process, without Ray; for debuggers."""
     address: str | None = None
     """A running Ray cluster. Default: `RAY_ADDRESS`, else a private local Ray."""
+    wait_for_nodes: Seconds | None = None
+    """Seconds to wait for nodes or GPUs. Default: 1800, but none on a cluster that is too small."""
+    max_restarts: Natural = 3
+    """How often a trial that loses a worker starts again from its last checkpoint."""
+    frozen_after: Seconds = 60
+    """Seconds after which a worker that neither answers nor computes counts as lost."""
+    install_requirements: bool = False
+    """Install the submission's `requirements.txt` on the workers."""
     data_dir: Location | None = None
     """Prepared data. Default: `ALGORAY_DATA_DIR`, else `~/.cache/algoray/data`."""
     out: Location = "results"
-    """The root folder of the results."""
+    """The root of the results: a folder, or an `s3://` or `gs://` URI."""
     name: str | None = None
     """The submission's folder in the results. Default: taken from its path."""
     loader_workers: Natural | Literal["auto"] = "auto"
@@ -67,6 +81,8 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """How many of the newest checkpoints stay; 0 writes none."""
     wandb: bool = False
     """Also log to Weights & Biases."""
+    profile: bool = False
+    """Write a trace of a few steps, and print the time by phase."""
     overwrite: bool = False
     """Replace existing results."""
     resume: bool = False

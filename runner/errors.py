@@ -17,6 +17,14 @@ class NewerFormatError(UsageError):
     """A later release wrote the file, so it must not be taken for damaged."""
 
 
+class NotPreparedError(UsageError):
+    """A corpus has no cache in the data folder."""
+
+    def __init__(self, message: str, corpus: str = "") -> None:
+        super().__init__(message)
+        self.corpus = corpus
+
+
 class StorageError(AlgorayError):
     """Results or checkpoints could not be written or read."""
 

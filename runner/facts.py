@@ -64,6 +64,8 @@ class Kernels:
     math_attention_only: bool = False
     expandable_segments: bool = False
     jax_memory_fraction: float | None = None
+    # Ours, for CPUs: on very small matrices, threads cost more than they gain.
+    one_thread: bool = False
 
 
 @dataclass(frozen=True, eq=False)

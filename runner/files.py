@@ -69,7 +69,7 @@ def writing(what: object) -> Iterator[None]:
         ) from None
 
 
-def require_version(found: object, newest: int, path: Path) -> None:
+def require_version(found: object, newest: int, path: object) -> None:
     """Refuse a stored format that this release does not know."""
     if not isinstance(found, int) or not 1 <= found <= newest:
         raise NewerFormatError(
@@ -92,7 +92,8 @@ def exclusive(folder: Path, holder: str) -> Iterator[None]:
     """Keep other algoray commands away from a folder; the lock ends with the process."""
     import filelock
 
-    lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"), blocking=False)
+    path = folder.with_name(f".{folder.name}.lock")
+    lock = filelock.FileLock(path, blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -102,4 +103,5 @@ def exclusive(folder: Path, holder: str) -> Iterator[None]:
     try:
         yield
     finally:
+        path.unlink(missing_ok=True)  # While it is held, so that nobody locks a file that is gone.
         lock.release()

@@ -15,7 +15,7 @@ def check_point(document: Any, origin: str) -> Point:
     """Return the document if it is one flat object of plain values."""
     if not isinstance(document, Mapping):
         raise UsageError(
-            f"{origin} must hold one flat object, such as {{\"learning_rate\": 0.001}}. "
+            f'{origin} must hold one flat object, such as {{"learning_rate": 0.001}}. '
             "For a list of points, use `algoray sweep --search-space`."
         )
     for name, value in document.items():

@@ -94,7 +94,9 @@ class Loop:
                 return "max_steps"
             if deadline_s == -math.inf:
                 return None  # The first evaluation follows the first step.
-            if pacer.halts(self.mark(learner.state), min(deadline_s, orders.bound_s), orders.suspend):
+            if pacer.halts(
+                self.mark(learner.state), min(deadline_s, orders.bound_s), orders.suspend
+            ):
                 return None
             state = learner.train_state
             state["accumulated_submission_time"], state["last_step_end_time"] = max(
@@ -154,16 +156,18 @@ class Loop:
         return "target" if reached and schedule.stop_at_target else complete
 
     def _show_train_state(self) -> None:
-        progress, hit = self.progress, self.schedule.first_hit
-        self.clock.switch("logging_s" if self.learner.train_state else None)
-        self.learner.train_state.update(
+        progress, shown = self.progress, self.learner.train_state
+        self.clock.switch("logging_s" if shown else None)
+        news = progress.evaluations[-1:] if shown else progress.evaluations
+        for split in ("validation", "test"):
+            goal = f"{split}_goal_reached"
+            shown[goal] = shown.get(goal) or self.schedule.first_hit(news, split) is not None
+        shown.update(
             accumulated_submission_time=progress.submission_s,
             accumulated_eval_time=progress.eval_s,
             accumulated_logging_time=progress.logging_s,
             last_eval_time=self._last_eval_unix_s,
             last_step_end_time=self.peers.decide(time.time),
-            validation_goal_reached=hit(progress.evaluations) is not None,
-            test_goal_reached=hit(progress.evaluations, "test") is not None,
             is_time_remaining=True,
             training_complete=False,
         )

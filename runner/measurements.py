@@ -143,8 +143,9 @@ class MetricsLogger:
         self._progress.rows_logged = self._everything.rows
         for row in rows:
             values = {name: value for name, value in row.items() if name != "global_step"}
-            for tracker in self._trackers:
-                tracker.log(int(row["global_step"]), values)
+            with writing(self._folder):
+                for tracker in self._trackers:
+                    tracker.log(int(row["global_step"]), values)
 
 
 def _number(value: Any) -> float:

@@ -1,10 +1,11 @@
 """How ranks agree: small messages between hosts, which never touch a device's queue."""
 
 import contextlib
+import errno
 import multiprocessing
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 from algoray.runner.errors import WorkerLostError
 
 Value = TypeVar("Value")
+_UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
+_USES = ("link", "pulse")
 
 
 @dataclass(frozen=True)
@@ -32,36 +35,58 @@ class Lobby:
         self.invitation = Invitation(host, int(self._listener.address[1]), secret)
 
     def admit(self, workers: int) -> "Peers":
-        links: dict[int, Connection] = {}
+        links: dict[tuple[str, int], Connection] = {}
         with self._listener:
-            while len(links) < workers - 1:
+            while len(links) < 2 * (workers - 1):
                 # A stray connection, such as a health probe, is no reason to give up.
                 with contextlib.suppress(multiprocessing.AuthenticationError, EOFError):
                     link = self._listener.accept()
                     links[link.recv()] = link
-        return Peers(0, workers, [links[rank] for rank in sorted(links)])
+        return Peers(0, workers, *([links[use, r] for r in range(1, workers)] for use in _USES))
 
 
 class Peers:
     """This rank's links: rank 0, the leader, has one to every other rank, and they one to it."""
 
     def __init__(
-        self, rank: int = 0, workers: int = 1, links: list[Connection] | None = None
+        self,
+        rank: int = 0,
+        workers: int = 1,
+        links: Sequence[Connection] = (),
+        pulses: Sequence[Connection] = (),
     ) -> None:
         self.rank = rank
         self.workers = workers
         self.leads = rank == 0
-        self._links = links or []
-        for link in self._links:
-            with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._links = links
+        # Nothing is ever sent over these, so the kernel's keep-alive probes always run.
+        self._pulses = pulses
+        _set_option(links, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
     def join(cls, invitation: Invitation, rank: int, workers: int) -> "Peers":
+        links = []
         with _reaching_others():
-            link = Client((invitation.host, invitation.port), authkey=invitation.secret)
-            link.send(rank)
-        return cls(rank, workers, [link])
+            for use in _USES:
+                links.append(Client((invitation.host, invitation.port), authkey=invitation.secret))
+                links[-1].send((use, rank))
+        return cls(rank, workers, links[:1], links[1:])
+
+    def notice_cuts_after(self, seconds: float) -> None:
+        """Have `cut` say yes once another node has been out of reach for about this long."""
+        _set_option(self._pulses, socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        every_s = min(max(round(seconds / 4), 1), 32_000)
+        for name, value in {"KEEPIDLE": every_s, "KEEPINTVL": every_s, "KEEPCNT": 3}.items():
+            if option := getattr(socket, f"TCP_{name}", None):
+                _set_option(self._pulses, socket.IPPROTO_TCP, option, value)
+
+    def cut(self) -> bool:
+        """Say whether the network has failed; a rank that has merely ended does not count."""
+        for pulse in self._pulses:
+            with socket.fromfd(pulse.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
+                if same.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) in _UNREACHABLE:
+                    return True
+        return False
 
     def post(self, message: Any) -> None:
         """Send over each link, without waiting for an answer."""
@@ -111,3 +136,9 @@ def _reaching_others() -> Iterator[None]:
         yield
     except (EOFError, OSError) as error:
         raise WorkerLostError(f"Another worker went away ({error!r}).") from None
+
+
+def _set_option(links: Sequence[Connection], level: int, option: int, value: int) -> None:
+    for link in links:
+        with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
+            same.setsockopt(level, option, value)

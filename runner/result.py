@@ -1,13 +1,14 @@
 """`result.json`: how a trial ended, and everything needed to trust that."""
 
 import json
-from pathlib import Path
+import os
 from typing import Any, Literal
 
 import pydantic
 
+from algoray.runner import storage
 from algoray.runner.errors import UsageError
-from algoray.runner.files import require_version, strict_json, write_atomically, writing
+from algoray.runner.files import require_version, strict_json
 
 FORMAT_VERSION = 1
 RESULT = "result.json"
@@ -34,6 +35,9 @@ class Result(pydantic.BaseModel, frozen=True):
     logging_time_s: float = 0.0
     data_wait_s: float = 0.0
     preemption_count: int = 0
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    phases_s: dict[str, float] = {}
     metrics: dict[str, int | float | None] = {}
     weights_digest: str | None = None
     departures: list[str] = []
@@ -47,17 +51,19 @@ class Result(pydantic.BaseModel, frozen=True):
     def to_json(self) -> str:
         return strict_json(self.model_dump())
 
-    def write(self, folder: Path) -> None:
-        with writing(folder / RESULT):
-            write_atomically(folder / RESULT, self.to_json())
+    @classmethod
+    def parse(cls, stored: bytes, origin: object) -> "Result":
+        try:
+            content = json.loads(stored)
+            require_version(content["format_version"], FORMAT_VERSION, origin)
+            return cls(**content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{origin} cannot be read: {error}. Restore or delete it.") from None
 
     @classmethod
-    def read(cls, folder: str | Path) -> "Result":
-        """Return the result in a trial's folder."""
-        path = Path(folder) / RESULT
-        try:
-            stored = json.loads(path.read_bytes())
-            require_version(stored["format_version"], FORMAT_VERSION, path)
-            return cls(**stored)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{path} cannot be read: {error}. Restore or delete it.") from None
+    def read(cls, folder: str | os.PathLike[str]) -> "Result":
+        """Return the result in a trial's folder, given as a path or a URI."""
+        with storage.opened(os.fspath(folder)) as store:
+            if (stored := store.read(RESULT)) is None:
+                raise UsageError(f"{folder} has no {RESULT}. Give a finished trial's folder.")
+        return cls.parse(stored, storage.join(store.location, RESULT))

@@ -1,9 +1,13 @@
 """Where measurements go besides the CSV files."""
 
 import os
+import socket
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
+
+from algoray.runner import events
 
 
 class Tracker(Protocol):
@@ -13,20 +17,17 @@ class Tracker(Protocol):
 
 class TensorBoard:
     def __init__(self, folder: Path, resumed_at: int | None) -> None:
-        from tensorboardX import SummaryWriter
-
-        # Hides what a lost attempt logged after its last checkpoint.
-        purge = None if resumed_at is None else resumed_at + 1
-        self._writer = SummaryWriter(
-            str(folder), purge_step=purge, flush_secs=10, filename_suffix=f".{os.getpid()}"
-        )
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
+        self._file = (folder / name).open("ab", buffering=0)
+        self._file.write(events.opening())
+        if resumed_at is not None:
+            self._file.write(events.restart(resumed_at + 1))  # Hides the work that was lost.
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+        self._file.write(b"".join(events.scalar(step, *item) for item in values.items()))
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
 
 
 class WeightsAndBiases:

@@ -93,4 +93,10 @@ class Trainer(Protocol):
 
     def peak_device_bytes(self) -> int | None: ...
 
+    def trace(self, folder: Path) -> AbstractContextManager[Any]:
+        """Return a block whose work is written to the folder as the framework's own trace."""
+
+    def add_up(self, numbers: int) -> float:
+        """Sum that many ones over all devices, in one collective, and return one of the sums."""
+
     def close(self) -> None: ...

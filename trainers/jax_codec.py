@@ -86,8 +86,12 @@ class JaxCodec:
     def save_sharded(self, folder: Path) -> None:
         if not self._sharded:
             return
+        import orbax.checkpoint as orbax
+
+        arrays = {str(i): array for i, array in enumerate(self._sharded)}
+        folder.mkdir(exist_ok=True)
         try:
-            _orbax().save(folder, {str(i): array for i, array in enumerate(self._sharded)})
+            _handler().save(_orbax_path(folder), args=orbax.args.PyTreeSave(arrays))
         except ValueError as error:  # How Orbax's storage layer reports a failed write.
             raise OSError(str(error).split(" [source locations")[0]) from None
         if jax.process_index() == 0:
@@ -104,14 +108,27 @@ class JaxCodec:
             str(i): jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=_layout(axes, shape))
             for i, (shape, dtype, axes) in enumerate(outline)
         }
-        restored = _orbax().restore(folder, args=orbax.args.StandardRestore(wanted))
+        how = orbax.checkpoint_utils.construct_restore_args(wanted)
+        restored = _handler().restore(
+            _orbax_path(folder), args=orbax.args.PyTreeRestore(wanted, restore_args=how)
+        )
         self._sharded = [restored[name] for name in wanted]
 
 
-def _orbax() -> Any:
+def _handler() -> Any:
+    """Return Orbax without its own commit, and with a file per shard.
+
+    Then the ranks need not see each other's files while they write, as in a bucket.
+    """
     import orbax.checkpoint as orbax
 
-    return orbax.Checkpointer(orbax.StandardCheckpointHandler())
+    return orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
+
+
+def _orbax_path(folder: Path) -> Any:
+    from etils import epath
+
+    return epath.Path(folder)
 
 
 def _per_device(copies: np.ndarray) -> jax.Array:

@@ -20,7 +20,9 @@ def gpu_environment(hardware: Hardware) -> dict[str, str]:
     settings = {"XLA_FLAGS": flags}
     fraction = hardware.kernels.jax_memory_fraction
     # JAX refuses to start if both spellings are set.
-    if fraction and not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & {*os.environ}:
+    if fraction and not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & {
+        *os.environ
+    }:
         settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(fraction)
     return settings
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -116,6 +117,14 @@ class Trainer:
         statistics = [device.memory_stats() or {} for device in jax.local_devices()]
         return max(entry.get("peak_bytes_in_use", 0) for entry in statistics) or None
 
+    def trace(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
+        return jax.profiler.trace(folder)
+
+    def add_up(self, numbers: int) -> float:
+        rows = _join_rows(np.ones((jax.local_device_count(), numbers), np.float32))
+        sums = jax.jit(_sum_of_rows, out_shardings=jax_mesh.replicated())(rows)
+        return float(np.asarray(sums)[-1])
+
     def close(self) -> None:
         if self._peers.workers > 1:
             jax.distributed.shutdown()
@@ -130,6 +139,10 @@ def _join_rows(rows: np.ndarray) -> jax.Array:
     return jax.make_array_from_single_device_arrays(
         shape, jax_mesh.by_batch(), jax.device_put(parts, devices)
     )
+
+
+def _sum_of_rows(rows: jax.Array) -> jax.Array:
+    return rows.sum(0)
 
 
 def _my_rows(array: jax.Array) -> np.ndarray:

@@ -96,7 +96,9 @@ class TorchCodec:
             dtype, *where = view
             made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *where)
             if home is None:
-                return torch.nn.Parameter(made, kind[1]) if kind[0] else made.requires_grad_(kind[1])
+                return (
+                    torch.nn.Parameter(made, kind[1]) if kind[0] else made.requires_grad_(kind[1])
+                )
             fresh = reader.fresh(home)
             if not fresh.is_set_to(made):
                 fresh.data = made.to(fresh.device)

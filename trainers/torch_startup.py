@@ -10,8 +10,8 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from algoray.runner.errors import UsageError
 from algoray.runner.environment import environment
+from algoray.runner.errors import UsageError
 from algoray.runner.network import interface_of
 from algoray.runner.peers import Peers
 from algoray.runner.trainer import Hardware
@@ -45,7 +45,9 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
         if hardware.compile_cache
         else cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)),
     }
-    cleanup.enter_context(environment(settings | (gpu_environment(hardware) if hardware.gpu else {})))
+    cleanup.enter_context(
+        environment(settings | (gpu_environment(hardware) if hardware.gpu else {}))
+    )
     if hardware.gpu and not torch.cuda.is_available():
         raise UsageError(
             f"PyTorch {torch.__version__} cannot use the GPUs. Install algoray's [cuda] extra, "

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,9 @@ class Trainer:
         if not value.is_cuda:
             return value.clone()
         # Reading a device tensor later would wait for everything issued until then.
-        return torch.empty_like(value, device="cpu", pin_memory=True).copy_(value, non_blocking=True)
+        return torch.empty_like(value, device="cpu", pin_memory=True).copy_(
+            value, non_blocking=True
+        )
 
     @contextlib.contextmanager
     def evaluating(self, state: State) -> Iterator[Predictor]:
@@ -116,6 +119,18 @@ class Trainer:
 
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._gpu else None
+
+    @contextlib.contextmanager
+    def trace(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profile:
+            yield
+        folder.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(folder / "trace.json"))
+
+    def add_up(self, numbers: int) -> float:
+        ones = torch.ones(numbers, device=torch_mesh.device())
+        torch.distributed.all_reduce(ones)
+        return float(ones[-1])
 
     def close(self) -> None:
         self._cleanup.close()

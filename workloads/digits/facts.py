@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from algoray.datasets import digits
-from algoray.runner.facts import Examples, Facts, Target
+from algoray.runner.facts import Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
 from algoray.workloads.common.metrics import Means
 from algoray.workloads.common.mlp import Sizes
@@ -24,6 +24,7 @@ FACTS = Facts(
     metric=Means(),
     model=Sizes(pixels=64, hidden=128, activation="relu"),
     shrink=lambda facts: replace(facts, model=replace(facts.model, hidden=16), budget_s=10),
+    kernels=Kernels(one_thread=True),
     supports_bf16=True,
 )
 WORKLOADS = (FACTS,)

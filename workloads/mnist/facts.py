@@ -31,7 +31,7 @@ FACTS = Facts(
     metric=Means(),
     model=Sizes(pixels=mnist.SIDE**2, hidden=128, activation="sigmoid"),
     shrink=_shrink,
-    kernels=Kernels(compile_model=True),
+    kernels=Kernels(compile_model=True, one_thread=True),
     supports_bf16=True,
     attributes={"train_mean": mnist.MEAN, "train_stddev": mnist.STDDEV},
 )

@@ -1,0 +1,6 @@
+"""The `algoray` command."""
+
+from algoray.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""`algoray data prepare` and `algoray data status`."""
+
+import functools
+from pathlib import Path
+from typing import Literal
+
+import cyclopts
+
+from algoray.cli.options import Switch
+from algoray.cli.tables import print_table
+from algoray.runner import storage
+from algoray.runner.config import default_data_dir
+from algoray.runner.errors import UsageError
+from algoray.runner.files import strict_json
+
+app = cyclopts.App(help="Prepare data sets, and see which are ready.")
+
+
+@app.command
+def prepare(
+    dataset: str,
+    *,
+    source: Path | None = None,
+    data_dir: str | None = None,
+    holdout: float | None = None,
+    cache: Literal["jpeg", "decoded"] | None = None,
+    cache_size: str | None = None,
+    skip_undecodable: Switch = False,
+    tokenizer: str | None = None,
+    overwrite: Switch = False,
+    in_process: Switch = False,
+    address: str | None = None,
+) -> None:
+    """Turn a data set into the cache that training reads; interrupted, it carries on.
+
+    Parameters
+    ----------
+    dataset
+        One of `algoray data status`, or a workload's name.
+    source
+        The publisher's files, or a folder from the official preparation. Default: download.
+    data_dir
+        A folder, or an s3:// or gs:// URI. Default: ALGORAY_DATA_DIR, else ~/.cache/algoray/data.
+    holdout
+        The fraction of the training data to validate on, where the source has no such split.
+    cache
+        ImageNet: keep the JPEG bytes, or decoded pixels.
+    cache_size
+        ImageNet: decode only as much as fits this size, such as 500GB.
+    skip_undecodable
+        Leave out images that cannot be decoded, instead of stopping.
+    tokenizer
+        A tokenizer of your own, for text and speech.
+    overwrite
+        Replace an existing cache.
+    in_process
+        Work in this process, without Ray.
+    address
+        A running Ray cluster whose nodes all see the source and the data folder.
+    """
+    from algoray.cluster.preparing import on_ray_data
+    from algoray.datasets import catalogue
+    from algoray.datasets.preparation import one_by_one
+
+    if dataset == "digits":
+        print("digits is built in, and needs no preparation.")
+        return
+    given = {
+        "holdout": holdout,
+        "cache": cache,
+        "cache_size": cache_size,
+        "skip_undecodable": skip_undecodable or None,
+        "tokenizer": tokenizer,
+    }
+    location = storage.settle(data_dir or default_data_dir(), "--data-dir")
+    on_ray = functools.partial(on_ray_data, address, storage.is_remote(location))
+    prepared = catalogue.prepare_in(
+        location,
+        dataset,
+        source and Path(storage.settle(str(source), "--source")),
+        {name: value for name, value in given.items() if value is not None},
+        overwrite=overwrite,
+        execute=one_by_one if in_process else on_ray,
+    )
+    print(f"{prepared.corpus} is ready in {location}: {catalogue.describe(prepared)}.")
+    for departure in prepared.departures:
+        print(f"Departure: {departure}")
+
+
+@app.command
+def status(*, data_dir: str | None = None, verify: Switch = False, json: Switch = False) -> None:
+    """Show which data sets are prepared.
+
+    Parameters
+    ----------
+    data_dir
+        A folder, or an s3:// or gs:// URI. Default: ALGORAY_DATA_DIR, else ~/.cache/algoray/data.
+    verify
+        Read every byte of a folder's caches, and fail if one is damaged.
+    json
+        Print JSON instead of a table.
+    """
+    from algoray.datasets import catalogue
+
+    location = storage.settle(data_dir or default_data_dir(), "--data-dir")
+    states = catalogue.survey(location, every_byte=verify)
+    if json:
+        print(strict_json([state._asdict() for state in states]), end="")
+    else:
+        print(f"Data in {location}")
+        print_table(("data set", "state", "details"), states)
+    if verify and (damaged := [state.name for state in states if state.state == "damaged"]):
+        raise UsageError(f"Damaged: {', '.join(damaged)}. Prepare again, with --overwrite.")

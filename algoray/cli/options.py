@@ -1,0 +1,76 @@
+"""Flags made from a configuration model, so that each option is described once."""
+
+import inspect
+import os
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from cyclopts import Parameter
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+def _flag_type(annotation: Any) -> Any:
+    """Return the type to parse; all but switches and choices are left to the model, as text."""
+    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    kinds = [
+        k for k in (typing.get_args(annotation) if union else [annotation]) if k is not type(None)
+    ]
+    if kinds == [bool] or (len(kinds) == 1 and typing.get_origin(kinds[0]) is Literal):
+        return kinds[0]
+    return str
+
+
+def with_options(
+    model: type[pydantic.BaseModel], only: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command's `**options` a flag for each field; those not given are not passed."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = []
+        for name, field in model.model_fields.items():
+            if name in signature.parameters or name in without or (only and name not in only):
+                continue
+            text, kind = field.description or "", _flag_type(field.annotation)
+            if field.default not in (None, False) and kind is not bool:
+                text += f" Default: {field.default}."
+            about = Parameter(
+                help=text,
+                show_default=False,
+                negative=() if field.default is False else None,
+                allow_leading_hyphen=name == "seed",
+            )
+            annotation = Annotated[kind | None, about]  # type: ignore[valid-type]
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            added.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+        command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+        return command
+
+    return decorate
+
+
+@contextmanager
+def output_kept_for_json(wanted: bool) -> Iterator[None]:
+    """Send whatever is printed to standard error, by libraries written in C too."""
+    if not wanted:
+        yield
+        return
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

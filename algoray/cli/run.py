@@ -1,0 +1,37 @@
+"""`algoray run`."""
+
+from pathlib import Path
+from typing import Any
+
+from algoray import api
+from algoray.cli.options import Switch, output_kept_for_json, with_options
+from algoray.runner.config import RunConfig
+
+
+@with_options(RunConfig)
+def run(
+    workload: str | None = None,
+    *,
+    hparams: Path | None = None,
+    config: Path | None = None,
+    json: Switch = False,
+    **options: Any,
+) -> None:
+    """Train one submission on one workload, on the benchmark's clock.
+
+    Parameters
+    ----------
+    workload
+        One of `algoray workloads`.
+    hparams
+        A JSON or YAML file with one flat object of hyperparameters.
+    config
+        A JSON, YAML or TOML file of these options; flags win over it.
+    json
+        Print the result as JSON, and nothing else, on standard output.
+    """
+    from algoray.trials.console import summary
+
+    with output_kept_for_json(json):
+        result = api.run(workload, hparams=hparams, config=config, **options)
+    print(result.to_json().rstrip() if json else summary(result))

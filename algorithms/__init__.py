@@ -1,0 +1,1 @@
+"""The built-in submissions: a shared step per framework, and a folder per update rule."""

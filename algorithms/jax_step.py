@@ -1,0 +1,114 @@
+"""The training step of every built-in algorithm in JAX."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from algoray.algorithms.algorithm import LOG_EVERY, Algorithm, Coefficients
+from algoray.runner import spec
+from algoray.trainers import sharding
+
+
+class BaseRule(abc.ABC):
+    """An update rule, one parameter at a time; all its methods run inside `jit`."""
+
+    # Whether gradients are taken elsewhere than at the parameters that are evaluated.
+    probes = False
+
+    @abc.abstractmethod
+    def init(self, name: str, w: jax.Array) -> dict[str, jax.Array]:
+        """Return the parameter's state."""
+
+    @abc.abstractmethod
+    def update(
+        self, c: Coefficients, name: str, w: jax.Array, g: jax.Array, state: dict[str, jax.Array]
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Return the parameter and its state after the step."""
+
+    def probe(self, c: Coefficients, w: jax.Array, state: dict[str, jax.Array]) -> jax.Array:
+        """Return the point at which the gradient is taken."""
+        return w
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+class Step:
+    def __init__(self, algorithm: Algorithm, rule: BaseRule) -> None:
+        self._algorithm = algorithm
+        self._rule = rule
+
+    def init_optimizer_state(
+        self, workload: Any, params: Any, model_state: Any, hyperparameters: Any, rng: Any
+    ) -> Any:
+        self._workload = workload
+        self._settings = self._algorithm.settings(hyperparameters)
+        self._names = list(self._coefficients(0))
+        self._compiled = sharding.jit(self._step)
+        return sharding.init(
+            lambda tree: jax.tree.map_with_path(lambda p, w: self._rule.init(_name(p), w), tree),
+            params,
+        )
+
+    def _coefficients(self, step: int) -> Coefficients:
+        return self._algorithm.coefficients(self._settings, step, self._workload.step_hint)
+
+    def update_params(
+        self,
+        *,
+        current_param_container: Any,
+        model_state: Any,
+        optimizer_state: Any,
+        batch: Any,
+        global_step: int,
+        rng: Any,
+        **_: Any,
+    ) -> spec.UpdateReturn:
+        # One array crosses to the devices faster than many scalars.
+        numbers = np.array(list(self._coefficients(global_step).values()), np.float32)
+        state = optimizer_state, current_param_container, model_state
+        new_state: spec.UpdateReturn
+        new_state, loss = self._compiled(state, batch, rng, numbers)
+        if global_step % LOG_EVERY == 0 and self._workload.metrics_logger is not None:
+            self._workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+        return new_state
+
+    def _forward(self, params: Any, batch: Any, model_state: Any, rng: Any) -> Any:
+        mode, rate = spec.ForwardPassMode.TRAIN, self._settings["dropout_rate"]
+        return self._workload.model_fn(params, batch, model_state, mode, rng, True, rate)
+
+    def _step(self, state: Any, batch: Any, rng: Any, numbers: jax.Array) -> Any:
+        slots, params, model_state = state
+        rule, settings = self._rule, self._settings
+        c = dict(zip(self._names, numbers, strict=True))
+
+        def mean_loss(point: Any) -> Any:
+            logits, statistics = self._forward(point, batch, model_state, rng)
+            losses = self._workload.loss_fn(
+                batch["targets"], logits, batch.get("weights"), settings["label_smoothing"]
+            )
+            return losses["summed"] / losses["n_valid_examples"], statistics
+
+        point = jax.tree.map(lambda w, slot: rule.probe(c, w, slot), params, slots)
+        (loss, statistics), grads = jax.value_and_grad(mean_loss, has_aux=True)(point)
+        if rule.probes and jax.tree.leaves(model_state):
+            # Running averages belong to the parameters that are evaluated.
+            statistics = jax.lax.cond(
+                c["refresh_statistics"] > 0,
+                lambda: self._forward(params, batch, model_state, rng)[1],
+                lambda: model_state,
+            )
+        if settings["grad_clip"] is not None:
+            norm = jnp.sqrt(sum(jnp.sum(g * g) for g in jax.tree.leaves(grads)))
+            scale = jnp.minimum(1.0, settings["grad_clip"] / (norm + 1e-6))
+            grads = jax.tree.map(lambda g: g * scale, grads)
+        pairs = jax.tree.map_with_path(
+            lambda path, w, g, slot: rule.update(c, _name(path), w, g, slot), params, grads, slots
+        )
+        new_params = jax.tree.map(lambda _, pair: pair[0], params, pairs)
+        new_slots = jax.tree.map(lambda _, pair: pair[1], params, pairs)
+        return (new_slots, new_params, statistics), loss

@@ -1,0 +1,1 @@
+"""SGD with Nesterov momentum. Its rule also serves heavy ball."""

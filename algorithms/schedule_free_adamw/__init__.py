@@ -1,0 +1,1 @@
+"""Schedule-Free AdamW, after Defazio et al., 2024."""

@@ -1,0 +1,1 @@
+"""All of Ray: connecting, Train workers, Data feeds and preparation, Tune."""

@@ -1,0 +1,1 @@
+"""Loading a submission file, and the `algoperf` names that it imports."""

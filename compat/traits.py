@@ -1,0 +1,108 @@
+"""What a submission's source tells without being run, and so before any GPU is taken."""
+
+import ast
+import builtins
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from algoray.compat.bundle import Bundle
+from algoray.runner.errors import UsageError
+from algoray.runner.facts import Framework
+
+REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
+_SIGNS: dict[Framework, set[str]] = {
+    "jax": {"jax", "flax", "optax", "jax_sharding_utils"},
+    "pytorch": {"torch", "pytorch_utils"},
+}
+_HARMLESS = ("ValueError", "KeyError", "NotImplementedError", "dict", "int", "str", "min", "max")
+
+
+@dataclass(frozen=True)
+class Traits:
+    # Those that it imports; the likeliest comes first.
+    frameworks: tuple[Framework, ...]
+    pmap: bool
+    # Whether it dates from when the runner, not the submission, passed on the dropout rate.
+    old: bool
+    may_shard: bool
+
+
+def _imports(trees: Iterable[ast.AST]) -> set[str]:
+    names: set[str] = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.add((node.module or "").partition(".")[0])
+            names |= {a.name for a in node.names if a.name.endswith("_utils")}
+    return names
+
+
+def _words(trees: Iterable[ast.AST]) -> set[str]:
+    """Return the identifiers in the code; comments and strings do not count."""
+    fields = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name"}
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return {getattr(node, fields[type(node)]) for node in nodes if type(node) in fields}
+
+
+def _bound(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _bound(child)
+
+
+def missing_function(path: object, names: Iterable[str]) -> UsageError:
+    return UsageError(
+        f"{path} does not define {', '.join(names)}. A submission needs {', '.join(REQUIRED)}; "
+        "`algoray new NAME` writes one to start from."
+    )
+
+
+def read_traits(bundle: Bundle) -> Traits:
+    """Return the submission's traits, or refuse one that plainly lacks a function."""
+    trees = bundle.trees()
+    entry, every = [trees[bundle.entry]], list(trees.values())
+    defined = set(_bound(entry[0]))
+    dynamic = "*" in defined or {"globals", "exec", "setattr"} & _words(entry)
+    if not dynamic and (absent := [name for name in REQUIRED if name not in defined]):
+        raise missing_function(bundle.entry, absent)
+
+    def evidence(framework: Framework) -> list[bool]:
+        calls = "pytorch_utils" if framework == "pytorch" else "optax"
+        signs = _SIGNS[framework]
+        return [
+            bool(s & _imports(t)) for s, t in ((signs, entry), ({calls}, entry), (signs, every))
+        ]
+
+    found = sorted((name for name in _SIGNS if any(evidence(name))), key=evidence, reverse=True)
+    own_shardings = bool({"jax_sharding_utils", "NamedSharding"} & _words(entry))
+    pmap = "pmap" in _words(entry) or (not own_shardings and "pmap" in _words(every))
+    pmap = pmap and "get_batch_dim_sharding" not in _words(entry)
+    return Traits(
+        frameworks=tuple(found),
+        pmap=pmap,
+        old="algorithmic_efficiency" in _imports(every),
+        may_shard=bool(dynamic) or "SHARD_MODES" in defined,
+    )
+
+
+def plain_batch_size(bundle: Bundle, workload: str) -> int | None:
+    """Return `get_batch_size(workload)` if that function needs nothing outside itself."""
+    tree = bundle.trees()[bundle.entry]
+    found = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name == "get_batch_size"]
+    if len(found) != 1 or list(_bound(tree)).count("get_batch_size") != 1:
+        return None
+    space: dict[str, Any] = {"__builtins__": {name: getattr(builtins, name) for name in _HARMLESS}}
+    try:
+        exec(compile(ast.Module([*found], []), bundle.entry, "exec"), space)
+        size = space["get_batch_size"](workload)
+    except Exception:
+        return None  # The worker will ask the real function.
+    return size if type(size) is int and size > 0 else None

@@ -1,0 +1,109 @@
+"""The caches in a data folder or bucket: which there are, and adding one."""
+
+import hashlib
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from algoray.datasets.cache import MANIFEST, Cache, cache_folder
+from algoray.datasets.corpus import MODULES, find_corpus
+from algoray.datasets.preparation import Executor, prepare
+from algoray.runner import storage
+from algoray.runner.config import cache_home
+from algoray.runner.errors import StorageError, UsageError
+
+
+class State(NamedTuple):
+    name: str
+    state: str
+    details: str
+
+
+def corpus_for(name: str) -> str:
+    """Return the corpus that a workload's name, or an official data set's, stands for."""
+    name = {"cifar": "cifar10", "fineweb_edu": "finewebedu", "criteo": "criteo1tb"}.get(name, name)
+    return max((known for known in MODULES if name.startswith(known)), key=len, default=name)
+
+
+def describe(cache: Cache) -> str:
+    splits = ", ".join(f"{cache.rows(split):,} {split}" for split in cache.splits)
+    return f"{splits} rows, {cache.bytes / 1e6:,.1f} MB"
+
+
+def prepare_in(
+    location: str,
+    name: str,
+    source: Path | None,
+    options: Mapping[str, Any],
+    *,
+    overwrite: bool,
+    execute: Executor,
+) -> Cache:
+    """Prepare a corpus in a folder; for a bucket, on this machine's disk first."""
+    corpus = find_corpus(corpus_for(name.lower()))
+    if not storage.is_remote(location):
+        return prepare(
+            corpus, Path(location), source, options, overwrite=overwrite, execute=execute
+        )
+    # It stays until all is uploaded, so that an interruption loses nothing.
+    staging = cache_home() / "uploads" / hashlib.sha256(location.encode()).hexdigest()[:12]
+    bucket, folder = storage.Bucket(location, staging), cache_folder(staging, corpus.name).name
+    try:
+        if not overwrite and (stored := _in_bucket(bucket, corpus.name)):
+            if stored.revision == corpus.revision and not (source or options):
+                return stored
+            raise UsageError(
+                f"{location} has {corpus.name} already. Add --overwrite to replace it."
+            )
+        cache = prepare(corpus, staging, source, options, overwrite=overwrite, execute=execute)
+        bucket.write(f"{folder}/.uploading", "")
+        for stored_name in sorted(bucket.names(folder), key=lambda name: name != MANIFEST):
+            storage.Bucket(location, staging / "nothing").remove(f"{folder}/{stored_name}")
+        for file in (*(entry.name for entry in cache.entries), MANIFEST):
+            bucket.push(f"{folder}/{file}")
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {location}: {error}. Mend that, and run again."
+        ) from None
+    shutil.rmtree(cache.folder)
+    return cache
+
+
+def _in_bucket(bucket: storage.Store, name: str) -> Cache | None:
+    folder = cache_folder(Path(), name).name
+    with storage.opened(bucket.location) as store:
+        store.pull(f"{folder}/{MANIFEST}")
+        return Cache.read(store.path / folder) if (store.path / folder).exists() else None
+
+
+def survey(location: str, *, every_byte: bool) -> list[State]:
+    """Return the state of every corpus."""
+    states = [State("digits", "ready", "built in")]
+    with storage.opened(location) as store:
+        try:
+            present = store.names()
+        except OSError as error:
+            raise UsageError(f"Cannot list {location}: {error}. Check --data-dir.") from None
+        for name in MODULES:
+            folder = cache_folder(store.path, name).name
+            if folder in present:
+                states.append(_state(store, name, every_byte))
+            else:
+                state = "interrupted" if f"{folder}.partial" in present else "missing"
+                states.append(State(name, state, f"algoray data prepare {name}"))
+    return states
+
+
+def _state(store: storage.Store, name: str, every_byte: bool) -> State:
+    try:
+        if store.remote:
+            if not (cache := _in_bucket(store, name)):
+                return State(name, "interrupted", f"algoray data prepare {name}")
+        else:
+            cache = Cache.open(store.path, name, find_corpus(name).revision)
+            if every_byte:
+                cache.verify(every_byte=True)
+    except UsageError as error:
+        return State(name, "damaged", str(error))
+    return State(name, "ready", "; ".join([describe(cache), *cache.departures]))

@@ -1,0 +1,48 @@
+"""TensorBoard's event files.
+
+The libraries that write them import PyTorch or TensorFlow, which takes seconds of every start.
+"""
+
+import struct
+import time
+
+import google_crc32c
+
+
+def masked_crc(data: bytes) -> bytes:
+    """Return a checksum as TFRecord files store it."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _varint(number: int) -> bytes:
+    encoded, number = bytearray(), number % 2**64
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _record(step: int, what: bytes) -> bytes:
+    event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + what
+    length = struct.pack("<Q", len(event))
+    return length + masked_crc(length) + event + masked_crc(event)
+
+
+def opening() -> bytes:
+    return _record(0, _field(3, b"brain.Event:2"))
+
+
+def restart(step: int) -> bytes:
+    """Return the record that hides all earlier records from this step on."""
+    return _record(step, _field(7, b"\x08\x01"))
+
+
+def scalar(step: int, name: str, value: float) -> bytes:
+    fitting = value if not abs(value) > 3.4e38 else value * float("inf")
+    entry = _field(1, name.encode(errors="replace")) + b"\x15" + struct.pack("<f", fitting)
+    return _record(step, _field(5, _field(1, entry)))

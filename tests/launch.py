@@ -1,0 +1,151 @@
+"""Trials on real worker processes without Ray, which start in a fraction of its time."""
+
+import functools
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from algoray.cluster.running import plan_trial
+from algoray.runner.config import RunConfig, build_config
+from algoray.runner.errors import WorkerLostError
+from algoray.runner.files import write_atomically
+from algoray.runner.peers import Lobby, Peers
+from algoray.runner.trainer import Seat
+from algoray.trials import folder, interrupts
+from algoray.trials.layout import Node
+from algoray.trials.station import Station, serve
+from algoray.trials.supervision import lay_out, supervise
+
+_PRELOADED = [
+    "algoray.trials.worker",
+    "algoray.trainers.jax_trainer",
+    "algoray.trainers.torch_trainer",
+    "flax.linen",
+    "optax",
+    "orbax.checkpoint",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "tests.launch",
+]
+
+
+class FileBoard:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def post(self, key, text):
+        write_atomically(self.path / key.replace("/", "-"), text, durable=False)
+
+    def read(self, key):
+        path = self.path / key.replace("/", "-")
+        return path.read_text() if path.exists() else None
+
+    def clear(self, prefix):
+        for path in self.path.glob(f"{prefix}*"):
+            path.unlink()
+
+
+def _work(job, layout, board, attempt, rank, mailbox, variables):
+    os.environ.clear()
+    os.environ.update(variables)
+    if rank == 0:
+        lobby = Lobby("127.0.0.1")
+        for _ in range(layout.workers - 1):
+            mailbox.put(lobby.invitation)
+        peers = lobby.admit(layout.workers)
+    else:
+        peers = Peers.join(mailbox.get(), rank, layout.workers)
+    seat = Seat(local_rank=rank, local_workers=layout.workers)
+    station = Station(layout, board, attempt, seat, peers, own_process=True)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(station.orders, "suspend", True))
+    serve(station, job)
+    os._exit(0)
+
+
+@functools.cache
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+class Processes:
+    """A launcher of child processes."""
+
+    def __init__(self, scratch):
+        self.board = FileBoard(scratch)
+
+    def nodes(self):
+        return [Node(cpus=8)]
+
+    def run(self, job, options, watch):
+        mailbox = _context().SimpleQueue()
+        common = job, watch.layout, self.board, watch.attempt
+        workers = [
+            _context().Process(target=_work, args=(*common, rank, mailbox, dict(os.environ)))
+            for rank in range(watch.layout.workers)
+        ]
+        for worker in workers:
+            worker.start()
+        try:
+            while True:
+                dead = [rank for rank, worker in enumerate(workers) if worker.exitcode]
+                watch.tick()
+                if watch.done:
+                    return
+                if dead:
+                    raise WorkerLostError(f"Worker {dead[0]} died.")
+                time.sleep(0.02)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.join()
+
+
+class Transcript:
+    """A view that keeps what it is told."""
+
+    def __init__(self):
+        self.said = []
+
+    def say(self, text):
+        self.said.append(text)
+
+    def follow(self, report, word):
+        pass
+
+
+def train(workload, framework, out, workers=1, view=None, **options):
+    """Run a trial with `algoray.run`'s options, and return its result."""
+    defaults = {"seed": 1, "device": "cpu", "max_restarts": 0}
+    given = {"workload": workload, "framework": framework, "out": out, "workers": workers}
+    plan = plan_trial(build_config(RunConfig, defaults | given | options))
+    scratch = tempfile.mkdtemp()
+    try:
+        with folder.claimed(plan.folder) as claim, interrupts.caught() as signals:
+            plan, finished = folder.admit(plan, claim.store)
+            launcher = Processes(scratch)
+            layout = lay_out(plan, launcher.nodes())
+            return finished or supervise(plan, claim, launcher, layout, view or Transcript(), signals)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def steps(count):
+    """Return the options of a run whose weights do not depend on its speed."""
+    return {"max_steps": count, "stop_at_target": False, "budget": 3600}
+
+
+def algoray(*arguments, check=True, **popen):
+    """Run the command as a user would."""
+    command = [sys.executable, "-m", "algoray", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **popen)
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,56 @@
+"""The ways in which a trial was not an official one, each as "kind: text"."""
+
+from collections.abc import Iterator, Sequence
+
+from algoray.runner.facts import OFFICIAL_GPUS, budget_s
+from algoray.runner.trainer import Hardware
+from algoray.trials.layout import counted
+from algoray.trials.plan import Plan
+
+
+def of_plan(plan: Plan) -> Iterator[str]:
+    config, facts = plan.config, plan.facts
+    official_s = budget_s(facts.budget_s, config.ruleset)
+    if config.budget not in (None, official_s):
+        yield f"budget: {config.budget:g} s, not {official_s:g} s"
+    if config.max_steps:
+        yield f"max_steps: ended after {counted(config.max_steps, 'step')} at most"
+    if config.eval_period not in (None, facts.eval_period_s):
+        yield f"eval_period: {config.eval_period:g} s, not {facts.eval_period_s} s"
+    if config.eval_splits == "none":
+        yield "evaluation: none"
+    if config.precision != "tf32":
+        yield f"precision: {config.precision}, not tf32"
+    if config.size == "tiny":
+        yield "size: tiny"
+    if config.synthetic:
+        yield "data: synthetic"
+    if config.batch_size:
+        yield f"batch: {config.batch_size}, set from outside the submission"
+    if config.ruleset == "self" and config.hparams is not None:
+        yield "hyperparameters: given under self-tuning"
+    if config.profile:
+        yield "profile: tracing is on the clock"
+    yield from plan.departures
+
+
+def of_hardware(plan: Plan, hardware: Hardware, names: Sequence[str], nodes: int) -> Iterator[str]:
+    official = all("A100" in name and "40GB" in name.replace(" ", "") for name in names)
+    if not official or len(names) != OFFICIAL_GPUS or nodes > 1:
+        found = ", ".join(f"{names.count(name)} x {name}" for name in sorted(set(names)))
+        yield f"hardware: {found} on {counted(nodes, 'node')}, not 4 x A100 40 GB on one"
+    if hardware.compile_cache:
+        yield "compile_cache: the compilation cache may have shortened the clock"
+    compiles = hardware.kernels.compile_model or hardware.kernels.compile_loss
+    if (
+        plan.framework == "pytorch"
+        and hardware.gpu
+        and compiles
+        and not hardware.setup.torch_compile
+    ):
+        yield "torch_compile: off"
+
+
+def of_resume(preemptions: int) -> Iterator[str]:
+    if preemptions:
+        yield f"resume: resumed {counted(preemptions, 'time')}; recompiling was charged"

@@ -1,0 +1,47 @@
+"""Running a trial's only worker in this process, without Ray."""
+
+import _thread
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+from algoray.runner.config import Options
+from algoray.runner.errors import AlgorayError
+from algoray.trials.board import Board, MemoryBoard
+from algoray.trials.layout import Node, this_machine
+from algoray.trials.station import Job, Station, serve
+from algoray.trials.watch import TICK_S, Watch
+
+
+class InProcess:
+    def __init__(self, framework: str | None) -> None:
+        self.board: Board = MemoryBoard()
+        self._framework = framework
+
+    def nodes(self) -> Sequence[Node]:
+        node = this_machine()
+        return [replace(node, gpus=min(node.gpus, 1)) if self._framework == "pytorch" else node]
+
+    def run(self, job: Job, options: Options, watch: Watch) -> None:
+        ended = threading.Event()
+
+        def keep_watch() -> None:
+            while not ended.wait(2 * TICK_S):
+                try:
+                    watch.tick()
+                except AlgorayError:
+                    return  # The last tick raises it where it can be caught.
+                except KeyboardInterrupt:
+                    _thread.interrupt_main()
+                    return
+
+        watch.tick()
+        watcher = threading.Thread(target=keep_watch, daemon=True)
+        watcher.start()
+        try:
+            # The job keeps the caller's thread, so that a debugger can stop in it.
+            serve(Station(watch.layout, self.board, watch.attempt), job)
+        finally:
+            ended.set()
+            watcher.join()
+        watch.tick()

@@ -1,0 +1,58 @@
+"""A trial's result, from its plan and how far it got."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from algoray.runner.blobs import raw_bytes
+from algoray.runner.progress import Progress
+from algoray.runner.result import Result
+from algoray.trials import departures
+from algoray.trials.plan import Plan
+from algoray.trials.preflight import versions
+
+
+def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
+    digest = hashlib.sha256()
+    for name, values in weights:
+        digest.update(f"{name}{values.shape}{values.dtype}".encode())
+        digest.update(raw_bytes(values).data)
+    return digest.hexdigest()
+
+
+def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
+    """Return the result; a trial without an ending has failed, unless it reached its target."""
+    schedule, target = plan.schedule, plan.facts.target
+    hit = schedule.first_hit(progress.evaluations)
+    status = {None: "failed", "diverged": "diverged", "pruned": "pruned"}.get(progress.ending)
+    found = [*more.pop("departures", ()), *departures.of_plan(plan)]
+    return Result(
+        status="reached" if hit and progress.ending else status or "missed",  # type: ignore[arg-type]
+        ended_by=progress.ending or "error",
+        workload=plan.config.workload,
+        framework=plan.framework,
+        submission=plan.name,
+        folder=plan.folder,
+        target={
+            "metric": f"validation/{target.metric}",
+            "value": target.validation,
+            "higher_is_better": target.higher_is_better,
+        },
+        budget_s=schedule.budget_s,
+        time_to_target_s=hit["score"] if hit else None,
+        steps_to_target=int(hit["global_step"]) if hit else None,
+        steps=progress.step,
+        submission_time_s=progress.submission_s,
+        eval_time_s=progress.eval_s,
+        logging_time_s=progress.logging_s,
+        data_wait_s=progress.data_wait_s,
+        preemption_count=progress.preemptions,
+        metrics=progress.evaluations[-1] if progress.evaluations else {},  # type: ignore[arg-type]
+        departures=[*found, *departures.of_resume(progress.preemptions)],
+        config=plan.config.model_dump(),
+        versions=versions(plan.framework),
+        submission_sha256=plan.entry.sha256,
+        **more,
+    )
