@@ -2,10 +2,12 @@
 
 import importlib
 import os
+from dataclasses import replace
 from typing import Any, Literal
 
 from algoray.runner import frameworks, spec
 from algoray.runner.config import RunConfig, build_config
+from algoray.runner.errors import unknown
 from algoray.runner.facts import Framework
 from algoray.runner.result import Result
 from algoray.workloads.registry import build_workload, find_facts
@@ -41,10 +43,16 @@ def _given(options: dict[str, Any], **named: Any) -> dict[str, Any]:
 
 
 def load_workload(
-    name: str, framework: Framework, *, size: Literal["full", "tiny"] = "full"
+    name: str, framework: Framework, *, size: Literal["full", "tiny"] = "full", **switches: Any
 ) -> spec.Workload:
-    """Return the object that submissions see; it needs neither Ray nor data."""
-    return build_workload(find_facts(name, size), framework)
+    """Return the object that submissions see; it needs neither Ray nor data.
+
+    `switches` replace the workload's own attributes, as `use_specaug=False` does for speech.
+    """
+    facts = find_facts(name, size)
+    for switch in switches.keys() - facts.attributes.keys():
+        raise unknown(f"attribute of {name}", switch, facts.attributes)
+    return build_workload(replace(facts, attributes={**facts.attributes, **switches}), framework)
 
 
 def mesh() -> Any:

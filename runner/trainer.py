@@ -44,6 +44,8 @@ class Hardware:
     setup: Setup
     kernels: Kernels
     compile_cache: Path | None
+    # Whether a short compilation matters more than quick steps, as at the tiny size.
+    quick_compile: bool = False
 
 
 class Keys(Protocol):

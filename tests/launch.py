@@ -54,7 +54,8 @@ class FileBoard:
 
 def _work(job, layout, board, attempt, rank, mailbox, variables):
     os.environ.clear()
-    os.environ.update(variables)
+    # Compiling is most of a short trial's time.
+    os.environ.update({"XLA_FLAGS": "--xla_backend_optimization_level=0", **variables})
     if rank == 0:
         lobby = Lobby("127.0.0.1")
         for _ in range(layout.workers - 1):
@@ -133,7 +134,9 @@ def train(workload, framework, out, workers=1, view=None, **options):
             plan, finished = folder.admit(plan, claim.store)
             launcher = Processes(scratch)
             layout = lay_out(plan, launcher.nodes())
-            return finished or supervise(plan, claim, launcher, layout, view or Transcript(), signals)
+            return finished or supervise(
+                plan, claim, launcher, layout, view or Transcript(), signals
+            )
     finally:
         shutil.rmtree(scratch)
 
@@ -149,3 +152,13 @@ def algoray(*arguments, check=True, **popen):
     done = subprocess.run(command, capture_output=True, text=True, **popen)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def interrupted(result, after_step):
+    """Make a finished trial's folder what a kill after that step's checkpoint would have left."""
+    trial = Path(result.folder)
+    assert (trial / f"checkpoint_{after_step}").exists()
+    (trial / "result.json").unlink()
+    for checkpoint in trial.glob("checkpoint_*"):
+        if int(checkpoint.name.split("_")[1]) > after_step:
+            shutil.rmtree(checkpoint)

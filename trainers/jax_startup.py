@@ -32,6 +32,7 @@ def start(hardware: Hardware, peers: Peers) -> None:
     exact = hardware.setup.precision == "float32"
     jax.config.update("jax_default_matmul_precision", "float32" if exact else "tensorfloat32")
     jax.config.update("jax_threefry_partitionable", True)
+    jax.config.update("jax_disable_most_optimizations", hardware.quick_compile)
     _choose_cache(hardware)
     if peers.workers > 1:
         _join(hardware, peers)

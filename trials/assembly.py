@@ -59,6 +59,7 @@ def hardware_of(plan: Plan, station: Station) -> Hardware:
         setup=Setup(config.precision, plan.pmap, compiles and plan.framework == "pytorch"),
         kernels=plan.facts.kernels,
         compile_cache=cache_home() / "compiled" if caches else None,
+        quick_compile=config.size == "tiny" and not gpu,
     )
 
 

@@ -26,7 +26,7 @@ from algoray.runner.trackers import TensorBoard, Tracker, WeightsAndBiases
 from algoray.runner.trainer import State
 from algoray.trials import departures, folder, outcome, preflight
 from algoray.trials.assembly import Assembly, assemble
-from algoray.trials.feeds import choose_feed
+from algoray.trials.feeds import Feed, choose_feed
 from algoray.trials.plan import Plan
 from algoray.trials.profiling import Profiler
 from algoray.trials.sources import open_source
@@ -49,7 +49,7 @@ def train(plan: Plan, station: Station) -> None:
         position = attempt.progress.batches_drawn
         attempt.queue.feed = stack.enter_context(feed(parts.share, position))
         attempt.run()
-        attempt.finish()
+        attempt.finish(feed)
 
 
 def _check_nodes(plan: Plan, station: Station, store: storage.Store) -> Source:
@@ -160,7 +160,9 @@ class _Attempt:
     def run(self) -> None:
         parts, report = self._parts, self._station.report
         # These two compile something of ours at first, which must not be charged.
-        parts.trainer.place(self._source.train_batch(self._plan.seed, 0, parts.share))
+        parts.trainer.place(
+            self._source.train_batch(self._plan.seed, self.progress.batches_drawn, parts.share)
+        )
         parts.trainer.mark(self._learner.state)
         report.training, report.saved_s = True, self.progress.submission_s
         self._station.refresh = self._refresh
@@ -202,11 +204,12 @@ class _Attempt:
                 for path in filter(os.path.isfile, self._store.path.iterdir()):
                     self._store.push(path.name)
 
-    def finish(self) -> None:
+    def finish(self, feed: Feed) -> None:
         plan, parts, station = self._plan, self._parts, self._station
         if self._profiler:
             self._profiler.close()
         digest = outcome.weights_digest(parts.trainer.weights(self._learner.state))
+        feed.advise(self.progress.submission_s - self._before.submission_s)
         workers = self._peers.gather(self._describe())
         if not self._logger:
             return
@@ -227,6 +230,7 @@ class _Attempt:
             hardware={
                 "nodes": nodes,
                 "devices": names,
+                "loader_workers": feed.loaders,
                 "workers": [{key: w[key] for key in ("node", "gpu_ids")} for w in workers],
             },
             peak_device_bytes=max(worker["device_bytes"] or 0 for worker in workers) or None,

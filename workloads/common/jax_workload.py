@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from algoray.runner.facts import Model
 from algoray.trainers import jax_mesh, jax_sharding
 from algoray.workloads.common.parameter_types import flax_type
 from algoray.workloads.common.workload import BaseWorkload, Pass
+
+_SMALL_MODEL = 2_000_000
 
 
 def shapes_of(params: Any) -> Any:
@@ -73,11 +75,15 @@ class JaxWorkload(BaseWorkload[Model]):
             self.default_dropout_rate = dropout_rate
         # A key on the host suits any placement of the result.
         key = np.asarray(jax.random.key_data(rng))
+        # Optimising code that runs once takes longer than running it, unless the model is large.
+        small = sum(leaf.size for leaf in jax.tree.leaves(self._outline[0])) < _SMALL_MODEL
+        plain = small and jax.default_backend() == "cpu"
+        options = {"xla_backend_optimization_level": 0} if plain else None
         if self.setup.pmap:
-            made: spec.ModelInitState = jax_mesh.copy_per_device(jax.jit(self.init)(key))
-            return made
+            made: spec.ModelInitState = jax.jit(self.init, compiler_options=options)(key)
+            return cast(spec.ModelInitState, jax_mesh.copy_per_device(made))
         layout = (jax_sharding.parameter_layout(self._outline[0]), jax_mesh.replicated())
-        made = jax.jit(self.init, out_shardings=layout)(key)
+        made = jax.jit(self.init, out_shardings=layout, compiler_options=options)(key)
         return made
 
     def model_fn(
