@@ -14,6 +14,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from algoray.cluster.board import ClusterBoard
+from algoray.cluster.feed import on_ray_data
 from algoray.runner.loop import Orders
 from algoray.runner.peers import Invitation, Lobby, Peers
 from algoray.runner.trainer import Seat
@@ -88,7 +89,7 @@ def work(job: Job, layout: Layout, attempt: str) -> None:
         _held["peers"],
         own_process=True,
         gpu_ids=granted,
-        launch_loaders=None,
+        launch_loaders=on_ray_data,
         orders=_orders,
     )
     station.report.node_id = ray.get_runtime_context().get_node_id()

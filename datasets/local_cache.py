@@ -1,19 +1,21 @@
-"""Copying prepared data from shared storage to a node's own disk, once."""
+"""Copying prepared data from shared storage or a bucket to a node's own disk, once."""
 
 import dataclasses
 import hashlib
 import os
+import shlex
 import shutil
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
 
-from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder, prepare_command
-from algoray.datasets.corpus import MODULES
-from algoray.runner.errors import UsageError
+from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder
+from algoray.datasets.corpus import MODULES, find_corpus
+from algoray.runner import storage
+from algoray.runner.errors import NotPreparedError, UsageError
 from algoray.runner.files import require_writable
 from algoray.runner.meter import meter
 
@@ -21,7 +23,7 @@ _STREAMS = 4
 
 
 def corpora_of(workload: str) -> list[str]:
-    """Return the corpora that a workload may read; their names begin with its first word.
+    """Return the corpus that a workload needs, then any that it reads if they are there.
 
     >>> corpora_of("imagenet_vit_glu"), corpora_of("cifar"), corpora_of("digits")
     (['imagenet', 'imagenet_v2'], ['cifar10'], [])
@@ -29,85 +31,112 @@ def corpora_of(workload: str) -> list[str]:
     return [corpus for corpus in MODULES if corpus.startswith(workload.partition("_")[0])]
 
 
-def local_copy(data_dir: Path, corpora: Sequence[str], local: Path) -> Path:
-    """Return a data folder below `local` with current copies of those corpora that are prepared.
+def local_copy(location: str, corpora: Sequence[str], local: Path) -> Path:
+    """Return a data folder below `local` with current copies of the corpora.
 
     Of the workers on a node, one copies while the others wait.
     """
-    if not corpora or not cache_folder(data_dir, corpora[0]).exists():
-        return data_dir  # So that the error names the folder in which to prepare.
     # A folder of our own for each origin: nothing that the user keeps in `local` is replaced.
-    origin = hashlib.sha256(os.fsencode(data_dir.resolve())).hexdigest()[:12]
-    copies = local / f"copy-{origin}"
+    copies = local / f"copy-{hashlib.sha256(os.fsencode(location)).hexdigest()[:12]}"
     require_writable(copies, "--local-cache")
     for corpus in corpora:
-        shared, copy = cache_folder(data_dir, corpus), cache_folder(copies, corpus)
-        with filelock.FileLock(copies / f".{corpus}.lock"):
-            if shared.exists():
-                _refresh(Cache.read(shared), copy)
-            else:
-                shutil.rmtree(copy, ignore_errors=True)
+        copy = _Copy(location, corpus, cache_folder(copies, corpus))
+        try:
+            with filelock.FileLock(copies / f".{corpus}.lock"):
+                if shared := copy.original():
+                    copy.refresh(shared)
+                elif corpus == corpora[0]:
+                    problem = f"The data set {corpus!r} is not prepared in {location}."
+                    raise NotPreparedError(f"{problem} Run: {copy.command}", corpus)
+                else:
+                    shutil.rmtree(copy.folder, ignore_errors=True)
+        except OSError as error:
+            raise UsageError(
+                f"Could not copy {corpus} from {location} to {copies}: {error}. "
+                "Mend that, or change --data-dir or --local-cache."
+            ) from None
     return copies
 
 
-def _refresh(shared: Cache, folder: Path) -> None:
-    try:
-        old = Cache.read(folder)
-    except UsageError:
-        old = None
-    if old and dataclasses.replace(old, folder=shared.folder, entries=shared.entries) == shared:
-        try:
-            if old.fingerprint == shared.fingerprint:
-                return old.verify()
-        except UsageError:
-            pass
-    folder.mkdir(exist_ok=True)
-    # A copy counts only while it has its manifest.
-    (folder / MANIFEST).unlink(missing_ok=True)
-    sizes = {entry.name: entry.bytes for entry in shared.entries}
-    for path in folder.iterdir():
-        if sizes.get(path.name) != path.stat().st_size:
-            path.unlink()
-    needed = sum(size for name, size in sizes.items() if not (folder / name).exists())
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise UsageError(
-            f"Copying {shared.corpus} needs {needed / 1e9:,.1f} GB, and {folder.parent} has "
-            f"{free / 1e9:,.1f} GB free. Free some space, or change or leave out --local-cache."
+@dataclasses.dataclass(frozen=True)
+class _Copy:
+    location: str
+    corpus: str
+    folder: Path
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["algoray", "data", "prepare", self.corpus, "--data-dir", self.location])
+
+    def _unusable(self, why: str) -> UsageError:
+        return UsageError(
+            f"The data set {self.corpus!r} in {self.location} cannot be used: {why}. "
+            f"Prepare it again: {self.command} --overwrite"
         )
-    with meter(f"Copying {shared.corpus} to {folder.parent}", shared.bytes, in_bytes=True) as add:
-        threads = ThreadPoolExecutor(_STREAMS)
+
+    def original(self) -> Cache | None:
+        """Return what the shared manifest says, as if it lay in the copy's folder."""
+        with storage.opened(self.location) as store:
+            store.pull(f"{self.folder.name}/{MANIFEST}")
+            if not (store.path / self.folder.name).exists():
+                return None
+            shared = Cache.read(store.path / self.folder.name)
+        if shared.revision != (revision := find_corpus(self.corpus).revision):
+            raise self._unusable(f"it is stale (revision {shared.revision}, not {revision})")
+        return dataclasses.replace(shared, folder=self.folder)
+
+    def refresh(self, shared: Cache) -> None:
+        with suppress(UsageError):
+            old = Cache.read(self.folder)
+            same_files = old.fingerprint == shared.fingerprint
+            if same_files and dataclasses.replace(old, entries=shared.entries) == shared:
+                return old.verify()
+        self._make_room(shared)
+        threads, entries = ThreadPoolExecutor(_STREAMS), []
         try:
-            entries = tuple(threads.map(lambda e: _bring(shared, e, folder, add), shared.entries))
+            with meter(f"Copying {self.corpus}", shared.bytes, in_bytes=True) as advance:
+                for entry in threads.map(self._bring, shared.entries):
+                    entries.append(entry)
+                    advance(entry.bytes)
         finally:
             threads.shutdown(cancel_futures=True)
-    dataclasses.replace(shared, folder=folder, entries=entries).write_manifest()
+        dataclasses.replace(shared, entries=tuple(entries)).write_manifest()
+
+    def _make_room(self, shared: Cache) -> None:
+        self.folder.mkdir(exist_ok=True)
+        # A copy counts only while it has its manifest.
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        sizes = {entry.name: entry.bytes for entry in shared.entries}
+        for path in self.folder.iterdir():
+            if sizes.get(path.name) != path.stat().st_size:
+                path.unlink()
+        needed = sum(size for name, size in sizes.items() if not (self.folder / name).exists())
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise UsageError(
+                f"Copying {self.corpus} needs {needed / 1e9:,.1f} GB, and {self.folder.parent} has "
+                f"{free / 1e9:,.1f} GB free. Free some space, or give another --local-cache."
+            )
+
+    def _bring(self, entry: Entry) -> Entry:
+        """Return the entry of the file's copy, keeping a good one that an interrupted run left."""
+        path, name = self.folder / entry.name, f"{self.folder.name}/{entry.name}"
+        if good := _checked(path, entry):
+            return good
+        # A new file, since another run may have the old one mapped.
+        path.unlink(missing_ok=True)
+        if storage.is_remote(self.location):
+            storage.Bucket(self.location, self.folder.parent).pull(name)
+        elif Path(self.location, name).exists():
+            shutil.copyfile(Path(self.location, name), path)
+        if good := _checked(path, entry):
+            return good
+        raise self._unusable(f"{entry.name} is missing or damaged")
 
 
-def _bring(shared: Cache, entry: Entry, folder: Path, advance: Callable[[int], None]) -> Entry:
-    """Return the entry of the file's copy, keeping a good one that an interrupted run left."""
-    origin, path = shared.folder / entry.name, folder / entry.name
-    if path.exists() and Entry.of(path).crc32 == entry.crc32:
-        advance(entry.bytes)
-        return dataclasses.replace(entry, mtime_ns=path.stat().st_mtime_ns)
-    # A new file, since another run may have the old one mapped.
-    path.unlink(missing_ok=True)
-    crc = 0
-    try:
-        if origin.exists():
-            with origin.open("rb") as source, path.open("wb") as file:
-                while block := source.read(1 << 22):
-                    crc = zlib.crc32(block, crc)
-                    advance(file.write(block))
-                file.flush()
-                os.fsync(file.fileno())
-    except OSError as error:
-        raise UsageError(
-            f"Could not copy {origin} to {folder}: {error.strerror}. "
-            "Mend that, or change or leave out --local-cache."
-        ) from None
-    if not path.exists() or crc != entry.crc32:
-        raise UsageError(
-            f"The data cache {shared.folder} cannot be used: {entry.name} is missing or damaged. "
-            f"Prepare it again: {prepare_command(shared.folder)} --overwrite"
-        )
-    return dataclasses.replace(entry, mtime_ns=path.stat().st_mtime_ns)
+def _checked(path: Path, entry: Entry) -> Entry | None:
+    """Return the file's own entry, once its content is right and on the disk."""
+    if not path.exists() or (own := Entry.of(path, entry.split, entry.rows)).crc32 != entry.crc32:
+        return None
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return own

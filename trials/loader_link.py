@@ -88,6 +88,7 @@ class Loader:
     reopen: Callable[[], Source]
     seed: int
     share: Share
+    position: int
 
     def __call__(self) -> int:
         """Make the batches that the trainer orders until it hangs up; return how many."""
@@ -97,8 +98,13 @@ class Loader:
             own.connect(self.address)
             link.authenticate(self.secret, accepted=False)
             source = _attempt(self.reopen)
-            link.send(source.fingerprint if isinstance(source, Source) else source)
-            while isinstance(source, Source):
+            if not isinstance(source, Source):
+                link.send(source)
+                return made
+            # Thrown away: the first call imports, shuffles, and after a resume may seek.
+            _attempt(source.train_batch, self.seed, self.position, self.share)
+            link.send(source.fingerprint)
+            while True:
                 link.send(_attempt(source.train_batch, self.seed, link.receive(), self.share))
                 made += 1
         return made

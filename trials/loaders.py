@@ -19,7 +19,7 @@ Launch: TypeAlias = Callable[[Callable[[], int], int], None]
 
 # Batches that may wait for the trainer, besides the one that each loader is making.
 SPARE_BATCHES = 2
-RESTARTS = 10
+_RESTARTS = 10
 _TRIES_PER_BATCH = 3
 _START_TIMEOUT_S = 600.0
 _STOP_TIMEOUT_S = 10.0
@@ -44,7 +44,7 @@ def in_child_processes(loader: Callable[[], int], count: int) -> None:
 
     def keep_running() -> int:
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        for _ in range(RESTARTS):
+        for _ in range(_RESTARTS):
             with contextlib.suppress(WorkerLostError):
                 return call_in_child(loader, one_thread)
         return call_in_child(loader, one_thread)
@@ -56,7 +56,7 @@ def in_child_processes(loader: Callable[[], int], count: int) -> None:
 class Loaders(Iterator[Batch]):
     """A worker's training batches from `position` on.
 
-    Entering waits until every loader has opened the data. None makes a batch before the first is
+    Entering waits until every loader has opened the data. No batch is ordered before the first is
     asked for, so only their start is off the clock.
     """
 
@@ -78,6 +78,7 @@ class Loaders(Iterator[Batch]):
             reopen,
             seed,
             share,
+            position,
         )
         self._fingerprint = fingerprint
         self._count = count

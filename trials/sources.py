@@ -1,15 +1,31 @@
 """Opening a trial's data on the node that will read it."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from algoray.runner.config import Options, default_data_dir
+from algoray.datasets.local_cache import corpora_of, local_copy
+from algoray.runner import storage
+from algoray.runner.config import Options, cache_home, default_data_dir
 from algoray.runner.data import Source
 from algoray.runner.facts import Facts
+
+# Picklable, so that any process on the node can open the same data.
+Opener: TypeAlias = Callable[[], Source]
+
+
+def opener(facts: Facts[Any], options: Options) -> Opener:
+    """Return the way to the workload's data, after copying it to this node if that is due."""
+    if options.synthetic:
+        return facts.dataset.synthetic
+    location, corpora = options.data_dir or default_data_dir(), corpora_of(facts.name)
+    folder = Path(location)
+    if corpora and (options.local_cache or storage.is_remote(location)):
+        folder = local_copy(location, corpora, Path(options.local_cache or cache_home() / "copies"))
+    return functools.partial(facts.dataset.open, folder)
 
 
 def open_source(facts: Facts[Any], options: Options) -> Source:
     """Return the workload's data, checked, or raise an error that says how to prepare it."""
-    if options.synthetic:
-        return facts.dataset.synthetic()
-    return facts.dataset.open(Path(options.data_dir or default_data_dir()))
+    return opener(facts, options)()

@@ -22,7 +22,7 @@ def data_dir(tmp_path):
 
 
 def copy(data_dir):
-    return local_copy(data_dir, corpora_of("imagenet_vit"), data_dir.parent / "local")
+    return local_copy(str(data_dir), corpora_of("imagenet_vit"), data_dir.parent / "local")
 
 
 def stamps(folder):

@@ -72,13 +72,13 @@ def check_order_and_run_ahead(folder, launch, pause_s=0.3):
     diary = Diary(folder, {10: "die once"})
     with diary.loaders(2, launch, position=7) as batches:
         time.sleep(0.2)
-        assert not diary.begun(), "no batch may be made before the clock starts"
+        assert diary.begun() == {7}, "loaders may warm up, but not work ahead of the clock"
         drawn = [next(batches) for _ in range(9)]
         allowed = set(range(7, 16 + 2 + SPARE_BATCHES))
         eventually(lambda: diary.begun() >= allowed)
         time.sleep(pause_s)
         assert diary.begun() == allowed
-        eventually(lambda: next(batches) and len(diary.processes()) == 3)
+        eventually(lambda: len(diary.processes()) == 3)
     for index, batch in enumerate(drawn, 7):
         assert (batch["rows"] == index).all() and batch["rows"].flags.writeable
         assert np.array_equal(batch["_pair"].strided, batch["rows"][:, ::7])
