@@ -43,7 +43,7 @@ class Decoder:
         pairs = self.width // self.heads // 2
         angles_TP = np.outer(np.arange(self.length), 500_000.0 ** (-np.arange(pairs) / pairs))
         both_TP2 = np.stack([np.cos(angles_TP), np.sin(angles_TP)], -1).astype(np.float32)
-        return both_TP2[None, :, None]
+        return both_TP2.reshape(1, self.length, 1, pairs, 2)
 
 
 def _shrink(facts: Facts[Decoder]) -> Facts[Decoder]:
