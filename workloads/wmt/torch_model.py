@@ -185,6 +185,7 @@ class Transformer(nn.Module):
         bias = _bias(visible(batch, "targets", "targets").tril())
         return self._logits(self.decoder["decoder"](x, bias, rate, *source))
 
+    @torch.no_grad()
     def translate(self, inputs_BT: Tensor) -> Tensor:
         """Return the best translation of each row; the beams are one row's queries."""
         sizes, rows = self.sizes, len(inputs_BT)
@@ -225,7 +226,8 @@ class Workload(TorchWorkload[Sizes]):
 
     def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
         rate = how.dropout_rate if how.train else 0.0
-        if how.train and self.setup.torch_compile and not isinstance(rate, Tensor):
+        compiled = hasattr(model, "_orig_mod")
+        if how.train and compiled and not isinstance(rate, Tensor):
             rate = torch.full((), float(rate), device=batch["inputs"].device)
         return model({key: value for key, value in batch.items() if key != "weights"}, rate)
 

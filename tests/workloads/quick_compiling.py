@@ -1,0 +1,13 @@
+"""A fixture for tests of small models, which spend most of their time in the compiler."""
+
+import pytest
+
+
+@pytest.fixture
+def quick_compiling():
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
