@@ -9,10 +9,18 @@ from algoray.datasets.local_cache import corpora_of, local_copy
 from algoray.runner import storage
 from algoray.runner.config import Options, cache_home, default_data_dir
 from algoray.runner.data import Source
+from algoray.runner.errors import UsageError
 from algoray.runner.facts import Facts
 
 # Picklable, so that any process on the node can open the same data.
 Opener: TypeAlias = Callable[[], Source]
+
+
+def settle_locations(options: Options) -> Options:
+    """Return the options with the data's locations checked, for a command without a plan."""
+    data_dir = storage.settle(options.data_dir or default_data_dir(), "--data-dir")
+    cache = options.local_cache and storage.settle(options.local_cache, "--local-cache")
+    return options.model_copy(update={"data_dir": data_dir, "local_cache": cache})
 
 
 def opener(facts: Facts[Any], options: Options) -> Opener:
@@ -21,6 +29,10 @@ def opener(facts: Facts[Any], options: Options) -> Opener:
         return facts.dataset.synthetic
     location, corpora = options.data_dir or default_data_dir(), corpora_of(facts.name)
     folder = Path(location)
+    if storage.is_remote(options.local_cache or ""):
+        raise UsageError(
+            f"--local-cache cannot be {options.local_cache}. Give a node's own folder."
+        )
     if corpora and (options.local_cache or storage.is_remote(location)):
         folder = local_copy(location, corpora, Path(options.local_cache or cache_home() / "copies"))
     return functools.partial(facts.dataset.open, folder)

@@ -17,7 +17,7 @@ from algoray.datasets.imagenet.generated import generated_splits
 from algoray.datasets.imagenet.geometry import BOX_DRAWS, SIDE, random_boxes
 from algoray.datasets.imagenet.randaugment import AUGMENT_DRAWS, randaugment
 from algoray.datasets.imagenet.resizing import resize, validation_crop
-from algoray.datasets.imagenet.store import REVISION, Images, StoredImages
+from algoray.datasets.imagenet.store import REVISION, DecodedSample, Images, StoredImages
 from algoray.datasets.rows import RowSource
 from algoray.runner.data import Batch, Share, Source, Split
 
@@ -63,7 +63,7 @@ class ImageSource(RowSource):
 
     costly = True
     # How the training images are kept, which decides what a batch costs.
-    form = "generated"
+    form = "jpeg"
 
     def __init__(self, recipe: ImageNet, splits: Mapping[Split, Images]) -> None:
         sizes = {split: len(images) for split, images in splits.items()}
@@ -71,6 +71,12 @@ class ImageSource(RowSource):
         self._recipe = recipe
         self._splits = splits
         self._train_crops: dict[int, NDArray[np.uint8]] = {}
+
+    def decoded_sample(self) -> "ImageSource":
+        """Return a source whose batches cost what those of a decoded cache in memory would."""
+        sample = ImageSource(self._recipe, {"train": DecodedSample(self._splits["train"], 256)})
+        sample.fingerprint = self.fingerprint
+        return sample
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
         everyones = order.batch_positions(

@@ -96,6 +96,21 @@ class Images(abc.ABC):
         return self.crops(positions, [Box(0, 0, *size) for size in sizes])
 
 
+class DecodedSample(Images):
+    """The first images of a split, which are a random few, decoded in memory."""
+
+    def __init__(self, images: Images, count: int) -> None:
+        first = np.arange(min(count, len(images)))
+        self.labels = images.labels[first]
+        self.heights, self.widths = images.heights[first], images.widths[first]
+        self._pixels = [pixels.copy() for pixels in images.whole(first)]
+
+    def crops(
+        self, positions: NDArray[np.int64], boxes: Sequence[Box]
+    ) -> Iterator[NDArray[np.uint8]]:
+        return (box.of(self._pixels[k]) for k, box in zip(positions, boxes, strict=True))
+
+
 class StoredImages(Images):
     """A split of a cache.
 
