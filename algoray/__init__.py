@@ -4,23 +4,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from algoray.api import load_workload, mesh, run
+    from algoray.api import load_workload, local_ray, mesh, run, sweep, trainable
     from algoray.runner import spec
     from algoray.runner.errors import AlgorayError, TrialError, UsageError
     from algoray.runner.result import Result
     from algoray.trainers import sharding
+    from algoray.trials.sweep.summary import SweepResult
 
 __version__ = "0.1.0"
 __all__ = [
     "AlgorayError",
     "Result",
+    "SweepResult",
     "TrialError",
     "UsageError",
     "load_workload",
+    "local_ray",
     "mesh",
     "run",
     "sharding",
     "spec",
+    "sweep",
+    "trainable",
 ]
 
 # Loaded on first use, so that `algoray --help` imports next to nothing.
@@ -30,6 +35,7 @@ _HOMES = {
     "TrialError": "algoray.runner.errors",
     "UsageError": "algoray.runner.errors",
     "Result": "algoray.runner.result",
+    "SweepResult": "algoray.trials.sweep.summary",
 }
 
 

@@ -2,8 +2,10 @@
 
 import importlib
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from algoray.runner import frameworks, spec
 from algoray.runner.config import RunConfig, build_config
@@ -11,6 +13,9 @@ from algoray.runner.errors import unknown
 from algoray.runner.facts import Framework
 from algoray.runner.result import Result
 from algoray.workloads.registry import build_workload, find_facts
+
+if TYPE_CHECKING:
+    from algoray.trials.sweep.summary import SweepResult
 
 PathLike = str | os.PathLike[str]
 
@@ -32,6 +37,52 @@ def run(
 
     given = _given(options, workload=workload, framework=framework, submission=submission)
     return run_plan(plan_trial(build_config(RunConfig, given, config)), quiet=quiet)
+
+
+def sweep(
+    workloads: str | Sequence[str] | None = None,
+    framework: Framework | None = None,
+    submission: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "SweepResult":
+    """Run the studies of these workloads, or of `all` or `qualification`.
+
+    The options are the flags of `algoray sweep`, with underscores. `search_space` is a file, a
+    list of points or a dict of ranges. A trial that fails is among the results, and raises nothing.
+    """
+    from algoray.cluster.sweeping import run_sweep
+    from algoray.trials.sweep.config import SweepConfig
+
+    given = _given(options, workloads=workloads, framework=framework, submission=submission)
+    return run_sweep(build_config(SweepConfig, given, config), quiet=quiet)
+
+
+def trainable(
+    workload: str,
+    framework: Framework | None = None,
+    submission: PathLike | None = None,
+    **options: Any,
+) -> Callable[[dict[str, Any]], Any]:
+    """Return a trainable for your own `tune.Tuner`, whose config is the hyperparameters.
+
+    It reports each evaluation's row, and at the end `status` and `time_to_target_s` as well.
+    """
+    from algoray.cluster.trainable import make_trainable
+
+    given = _given(options, workload=workload, framework=framework, submission=submission)
+    return make_trainable(build_config(RunConfig, {"ruleset": "external", **given}))
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """Be connected to Ray as `run` would be: to `RAY_ADDRESS`, else to a private local one."""
+    from algoray.cluster.connection import connected
+
+    with connected():
+        yield
 
 
 def _given(options: dict[str, Any], **named: Any) -> dict[str, Any]:

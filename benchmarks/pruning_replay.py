@@ -18,7 +18,7 @@ from pathlib import Path
 from algoray.runner.errors import AlgorayError
 from algoray.scoring.group import read_group
 from algoray.scoring.times import counted_s, expected_studies, group_times, workload_time
-from algoray.trials.pruning import PlannedTrial, Pruner
+from algoray.trials.sweep.pruning import PlannedTrial, Pruner
 
 
 def simulate(outcomes, concurrent=1):

@@ -189,6 +189,8 @@ def _read_file(path: Path, model: type[Placement]) -> dict[str, Any]:
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
         if name.removeprefix("no_") in model.model_fields and isinstance(value, bool):
             name, value = name.removeprefix("no_"), value != name.startswith("no_")
+        if name == "workload" and name not in model.model_fields:
+            name = "workloads"
         if name in values:
             raise UsageError(f"The config file {path} gives {name} twice. Keep one.")
         values[name] = value

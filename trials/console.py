@@ -28,6 +28,14 @@ def progress_line(plan: Plan, report: Report) -> str:
     )
 
 
+def say(live: Any, text: str) -> None:
+    """Print on standard error, above the live display if there is one."""
+    if live:
+        live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    else:
+        print(text, file=sys.stderr, flush=True)
+
+
 class Quiet:
     def say(self, text: str) -> None:
         pass
@@ -46,10 +54,7 @@ class Console:
         self._evaluated: float | None = None
 
     def say(self, text: str) -> None:
-        if self._live:
-            self._live.console.print(text, markup=False, highlight=False, soft_wrap=True)
-        else:
-            print(text, file=sys.stderr, flush=True)
+        say(self._live, text)
 
     def follow(self, report: Report, word: Word) -> None:
         if self._live:

@@ -28,9 +28,10 @@ class InProcess:
         def keep_watch() -> None:
             while not ended.wait(2 * TICK_S):
                 try:
+                    watch.announce()
                     watch.tick()
                 except AlgorayError:
-                    return  # The last tick raises it where it can be caught.
+                    continue  # A failure is raised by the last tick, where it can be caught.
                 except KeyboardInterrupt:
                     _thread.interrupt_main()
                     return

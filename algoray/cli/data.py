@@ -70,7 +70,7 @@ def prepare(
         "cache": cache,
         "cache_size": cache_size,
         "skip_undecodable": skip_undecodable or None,
-        "tokenizer": tokenizer,
+        "tokenizer": tokenizer and storage.settle(tokenizer, "--tokenizer"),
     }
     location = storage.settle(data_dir or default_data_dir(), "--data-dir")
     on_ray = functools.partial(on_ray_data, address, storage.is_remote(location))

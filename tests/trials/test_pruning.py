@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from algoray.trials.pruning import PlannedTrial, Pruner
+from algoray.trials.sweep.pruning import PlannedTrial, Pruner
 from benchmarks.pruning_replay import replay, simulate
 from tests.scoring.logs import public
 

@@ -1,0 +1,125 @@
+"""`algoray check`."""
+
+import dataclasses
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from algoray.cli.options import Switch, with_options
+from algoray.cli.tables import print_table
+from algoray.runner import search_space
+from algoray.runner.config import RunConfig, build_config
+from algoray.runner.environment import environment
+from algoray.runner.errors import TrialError
+from algoray.runner.files import strict_json
+from algoray.runner.meter import meter
+from algoray.trials import checking
+from algoray.trials.layout import this_machine
+from algoray.trials.plan import Plan, make_plan, read_entry, settle
+from algoray.trials.sweep.planning import own_space
+from algoray.workloads.registry import base_names
+
+_OPTIONS = ("framework", "ruleset", "seed", "device", "devices_per_worker", "shard", "jax_style")
+
+
+@with_options(RunConfig, only=(*_OPTIONS, "precision", "torch_compile", "compile_cache"))
+def check(
+    submission: str,
+    *,
+    workloads: Annotated[
+        list[str] | None, Parameter(consume_multiple=True, negative=(), alias="--workload")
+    ] = None,
+    hparams: Path | None = None,
+    search_space: Path | None = None,
+    json: Switch = False,
+    **options: Any,
+) -> None:
+    """Take a few steps, an evaluation and a resume on every workload, tiny and on generated data.
+
+    Parameters
+    ----------
+    submission
+        A built-in algorithm's name, or a submission's file or folder.
+    workloads
+        Only these.
+    hparams
+        The hyperparameters. Default: the first point of the search space.
+    search_space
+        Default: tuning_search_space.json beside the submission, if there is one.
+    json
+        Print JSON instead of a table.
+    """
+    names = [name for item in workloads or base_names() for name in item.split(",")]
+    with tempfile.TemporaryDirectory(prefix="algoray-check-") as out:
+        given = {"submission": submission, "hparams": hparams, "out": out, **options}
+        plans = _plans(list(dict.fromkeys(names)), given, search_space)
+        style = "JAX with pmap" if plans[0].pmap else plans[0].framework
+        print(f"Checking {plans[0].name} ({style}).", file=sys.stderr)
+        verdicts = list(_verdicts(plans))
+    if json:
+        print(strict_json([dataclasses.asdict(verdict) for verdict in verdicts]), end="")
+    else:
+        print_table(
+            ("workload", "result", "seconds", "loss", "note"),
+            (
+                (
+                    v.workload,
+                    v.status,
+                    f"{v.seconds:.1f}",
+                    f"{v.loss:.4g}" if v.loss else "",
+                    v.note,
+                )
+                for v in verdicts
+            ),
+        )
+    if failed := [verdict for verdict in verdicts if verdict.status == "failed"]:
+        raise TrialError(
+            f"{len(failed)} of {len(verdicts)} workloads failed. On {failed[0].workload}:\n"
+            f"{failed[0].error}"
+        )
+
+
+def _plans(workloads: Sequence[str], given: dict[str, Any], space_file: Path | None) -> list[Plan]:
+    entry = read_entry(given["submission"])
+    if given["hparams"] is None and given.get("ruleset") != "self":
+        own = own_space(entry) if entry.bundle and not space_file else None
+        space = search_space.load_search_space(space_file) if space_file else own
+        if isinstance(space, search_space.PointList):
+            given["hparams"] = space.points[0]
+        elif space:
+            given["hparams"] = search_space.quasi_random_points(space, 1)[0]
+    defaults = {"seed": 0, "ruleset": "self" if given["hparams"] is None else "external"}
+    values = {**defaults, **given, **checking.SETTINGS}
+    configs = [build_config(RunConfig, {**values, "workload": name}) for name in workloads]
+    return [make_plan(settle(config, entry, local=True), entry, local=False) for config in configs]
+
+
+def _verdicts(plans: Sequence[Plan]) -> Iterator[checking.Verdict]:
+    machine = this_machine()
+    on_gpu = machine.gpus and plans[0].config.device != "cpu"
+    processes = 1 if on_gpu else min(machine.cpus, len(plans))
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        environment({"OMP_NUM_THREADS": 1}),
+        ProcessPoolExecutor(processes, spawn, checking.keep_quiet) as pool,
+        meter("Workloads checked", len(plans)) as advance,
+    ):
+        futures = [pool.submit(checking.check_workload, plan) for plan in plans]
+        try:
+            for plan, future in zip(plans, futures, strict=True):
+                try:
+                    yield future.result()
+                except BrokenProcessPool:
+                    why = "A checking process died. To see why, use `algoray run --in-process`."
+                    yield checking.Verdict(plan.config.workload, "failed", note=why, error=why)
+                advance(1)
+        finally:
+            for child in multiprocessing.active_children():
+                child.kill()

@@ -1,0 +1,159 @@
+"""`algoray doctor`: the checks that precede every trial, for all nodes and on demand."""
+
+import functools
+import importlib
+import secrets
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from algoray.cluster import nodes
+from algoray.cluster.train import OnRay
+from algoray.datasets import catalogue
+from algoray.runner import frameworks, storage
+from algoray.runner.config import Options
+from algoray.runner.errors import AlgorayError
+from algoray.runner.facts import Framework, Kernels, Setup
+from algoray.runner.peers import Peers
+from algoray.runner.trainer import Hardware
+from algoray.trials import folder, preflight
+from algoray.trials.console import Quiet
+from algoray.trials.layout import Layout, local_gpus
+from algoray.trials.station import Station
+from algoray.trials.watch import Watch
+
+_NUMBERS = 1 << 22
+_WAIT_S = 120.0
+
+
+@dataclass
+class Findings:
+    nodes: list[dict[str, Any]] = field(default_factory=list)
+    # For each framework: the layout tried, and the megabytes a second of an all-reduce.
+    collectives: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Each with its remedy.
+    failures: list[str] = field(default_factory=list)
+
+
+def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
+    """Return what one node has and sees."""
+    found: dict[str, Any] = {"host": socket.gethostname(), "gpus": local_gpus(), "complaints": []}
+    found["versions"] = preflight.versions("jax") | preflight.versions("pytorch")
+    found["storage"], found["data"] = "shared", {}
+    try:
+        with storage.opened(out) as store:
+            peers = Peers(rank=secrets.randbits(30))
+            preflight.check_storage(Station(Layout(), OnRay().board, attempt, peers=peers), store)
+    except AlgorayError as error:
+        found["storage"] = "not shared"
+        found["complaints"].append(str(error))
+    try:
+        for state in catalogue.survey(data_dir, every_byte=False):
+            if state.state == "damaged":
+                found["complaints"].append(state.details)
+            elif state.state == "ready":
+                found["data"][state.name] = state.details
+    except AlgorayError as error:
+        found["complaints"].append(str(error))
+    return found
+
+
+def _measure(framework: Framework, station: Station) -> float:
+    layout = station.layout
+    gpu = layout.gpu and bool(local_gpus())
+    hardware = Hardware(station.seat, gpu, layout.devices_per_worker, 1, Setup(), Kernels(), None)
+    module = importlib.import_module(f"algoray.trainers.{frameworks.family(framework)}_trainer")
+    trainer = module.Trainer(hardware, station.peers)
+    preflight.check_collective(station, trainer)
+    spent_s = []
+    for _ in range(4):
+        start = time.perf_counter()
+        trainer.add_up(_NUMBERS)
+        spent_s.append(time.perf_counter() - start)
+    trainer.close()
+    return 4 * _NUMBERS / min(spent_s) / 1e6
+
+
+def examine(options: Options) -> Findings:
+    """Check the connected cluster; `out` and `data_dir` must be settled."""
+    findings, alive = Findings(), nodes.alive()
+    with folder.claimed(storage.join(options.out, ".doctor")) as claim:
+        asked = [
+            ray.remote(_examine)
+            .options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
+            .remote(claim.store.location, claim.attempt, options.data_dir or "")
+            for node in alive
+        ]
+        for node, answer in zip(alive, asked, strict=True):
+            _take(findings, node, answer)
+    for kind, remedy in (
+        ("versions", "Install the same environment on every node."),
+        ("data", "Prepare it once, in a --data-dir that all nodes share."),
+    ):
+        for name in sorted({name for node in findings.nodes for name in node[kind]}):
+            values = {node["address"]: node[kind].get(name, "none") for node in findings.nodes}
+            if len(set(values.values())) > 1:
+                findings.failures.append(f"The nodes differ in {name}: {values}. {remedy}")
+    installed: dict[Framework, str] = {"jax": "jax", "pytorch": "torch"}
+    for framework, package in installed.items():
+        everywhere = findings.nodes and all(package in node["versions"] for node in findings.nodes)
+        if options.framework == framework or (everywhere and not options.framework):
+            _try_collective(findings, options.model_copy(update={"framework": framework}))
+    if not findings.collectives and not findings.failures:
+        findings.failures.append("No framework is installed. Install the [jax] or [torch] extra.")
+    return findings
+
+
+def _take(findings: Findings, node: dict[str, Any], answer: Any) -> None:
+    address, resources = node["NodeManagerAddress"], node["Resources"]
+    try:
+        found = ray.get(answer, timeout=_WAIT_S)
+    except ray.exceptions.RayError as error:
+        reason = str(error).splitlines()[-1]
+        findings.failures.append(f"{address} cannot run algoray ({reason}). Install it there.")
+        return
+    complaints = found.pop("complaints")
+    if (granted := int(resources.get("GPU", 0))) > len(found["gpus"]):
+        complaints.append(
+            f"Ray offers {granted} GPUs, and nvidia-smi finds {len(found['gpus'])}. Mend the "
+            "driver, or start Ray there with the right --num-gpus."
+        )
+    findings.failures += [f"On {address}: {complaint}" for complaint in complaints]
+    findings.nodes.append({"address": address, "cpus": int(resources.get("CPU", 0)), **found})
+
+
+def _widest_layout() -> Layout:
+    """Return a worker on every node that can train; two, if there is only one such node."""
+    resources = [node["Resources"] for node in nodes.alive()]
+    kind = "GPU" if any(each.get("GPU") for each in resources) else "CPU"
+    sizes = [int(each[kind]) for each in resources if each.get(kind, 0) >= 1]
+    per_node = (1,) * len(sizes) if len(sizes) > 1 else (min(sum(sizes), 2),)
+    return Layout(per_node, gpu=kind == "GPU")
+
+
+def _try_collective(findings: Findings, options: Options) -> None:
+    framework, layout, launcher = options.framework, _widest_layout(), OnRay()
+    assert framework, "chosen by the caller"
+    watch = Watch(launcher.board, secrets.token_hex(6), layout, Quiet())
+    deadline = time.monotonic() + 2 * _WAIT_S
+
+    def give_up() -> None:
+        if time.monotonic() > deadline:
+            raise AlgorayError(f"It has not finished after {2 * _WAIT_S:g} s.")
+
+    watch.check = give_up
+    try:
+        patient = options.model_copy(update={"wait_for_nodes": _WAIT_S})
+        launcher.run(functools.partial(_measure, framework), patient, watch)
+    except AlgorayError as error:
+        findings.failures.append(
+            f"The {framework} collective failed: {str(error).splitlines()[-1]} Open all ports "
+            "between the nodes, and set NCCL_SOCKET_IFNAME where they have several interfaces."
+        )
+    else:
+        speed = watch.reports[0].answer if layout.devices > 1 else None
+        findings.collectives[framework] = {"layout": str(layout), "megabytes_per_s": speed}
+    launcher.board.clear(watch.attempt)

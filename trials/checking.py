@@ -1,0 +1,85 @@
+"""`algoray check`: a few steps, an evaluation and a resume, on a tiny workload."""
+
+import math
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from algoray.runner.errors import AlgorayError, UsageError, require_modules
+from algoray.runner.result import RESULT, Result
+from algoray.trials import folder
+from algoray.trials.console import Quiet
+from algoray.trials.in_process import InProcess
+from algoray.trials.interrupts import Interrupts
+from algoray.trials.plan import Plan
+from algoray.trials.supervision import lay_out, supervise
+
+# With no period to speak of, only the first step and the last are evaluated.
+SETTINGS = {
+    "size": "tiny",
+    "synthetic": True,
+    "in_process": True,
+    "max_steps": 3,
+    "stop_at_target": False,
+    "budget": 86_400,
+    "eval_period": 86_400,
+    "loader_workers": 0,
+    "max_restarts": 0,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    workload: str
+    status: Literal["ok", "failed", "skipped"]
+    seconds: float = 0.0
+    loss: float | None = None
+    note: str = ""
+    error: str | None = None
+
+
+def keep_quiet() -> None:
+    """Start a checking process; what it prints would break up the table."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+
+
+def _run(plan: Plan) -> Result:
+    launcher = InProcess(plan.framework)
+    with folder.claimed(plan.folder) as claim:
+        plan, _ = folder.admit(plan, claim.store)
+        layout = lay_out(plan, launcher.nodes())
+        return supervise(plan, claim, launcher, layout, Quiet(), Interrupts())
+
+
+def check_workload(plan: Plan) -> Verdict:
+    workload, start, stage = plan.config.workload, time.monotonic(), "training"
+    try:
+        require_modules(plan.facts.needs, "It")
+    except UsageError as error:
+        return Verdict(workload, "skipped", note=str(error))
+    try:
+        unbroken = _run(plan)
+        trial, stage = Path(plan.folder), "after a resume"
+        (trial / RESULT).unlink()
+        if unbroken.steps > 1:
+            shutil.rmtree(trial / f"checkpoint_{unbroken.steps}")
+        resumed = _run(plan.changed(resume=True))
+    except AlgorayError as error:
+        note = f"{stage}: {str(error).splitlines()[-1][:120]}"
+        return Verdict(workload, "failed", time.monotonic() - start, note=note, error=str(error))
+    losses = (v for k, v in unbroken.metrics.items() if k.startswith("val") and k.endswith("loss"))
+    notes = list(unbroken.warnings)
+    if unbroken.status == "diverged":
+        notes.insert(0, "The loss became NaN.")
+    elif (
+        resumed.weights_digest != unbroken.weights_digest
+        and unbroken.hardware["devices"][0] == "cpu"
+    ):
+        notes.insert(0, "A resume gives other weights: keep all state in optimizer_state.")
+    loss = next(losses, math.nan)
+    return Verdict(workload, "ok", time.monotonic() - start, loss, " ".join(notes))

@@ -1,0 +1,1 @@
+"""Planning a sweep, and deciding what to run next; free of Ray."""

@@ -1,0 +1,62 @@
+"""Showing a sweep: a live table on a terminal, and a line for each change elsewhere."""
+
+import collections
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from algoray.trials.console import progress_line, say
+from algoray.trials.sweep.conductor import Slot
+
+_ROWS = 20
+_REDRAW_S = 0.25
+_PLAIN_EVERY_S = 60.0
+
+
+def _detail(slot: Slot) -> str:
+    if (result := slot.result) is None:
+        return progress_line(slot.plan, slot.report) if slot.running else ""
+    if result.time_to_target_s is not None:
+        return f"in {result.time_to_target_s:,.2f} s"
+    return f"after {result.submission_time_s:,.2f} s" if result.steps else "without a step"
+
+
+class SweepConsole:
+    def __init__(self, live: Any) -> None:
+        self._live = live
+        self._states: dict[Slot, str] = {}
+        self._said: set[str] = set()
+        self._shown = time.monotonic()
+
+    def say(self, text: str) -> None:
+        # All trials of a submission tend to give the same warning.
+        _, mark, warning = text.partition(": Warning: ")
+        if not mark or warning not in self._said:
+            self._said.add(warning)
+            say(self._live, f"Warning: {warning}" if mark else text)
+
+    def show(self, slots: Sequence[Slot]) -> None:
+        quiet_s = time.monotonic() - self._shown
+        if self._live:
+            if quiet_s > _REDRAW_S:
+                self._live.update(_table(slots))
+                self._shown += quiet_s
+            return
+        overdue = quiet_s > _PLAIN_EVERY_S
+        for slot in slots:
+            if self._states.setdefault(slot, "waiting") != slot.state or (overdue and slot.running):
+                self._states[slot], self._shown = slot.state, time.monotonic()
+                self.say(f"{slot.label}: {slot.state}  {_detail(slot)}".rstrip())
+
+
+def _table(slots: Sequence[Slot]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
+    counts = collections.Counter(slot.state for slot in slots)
+    caption = ", ".join(f"{count} {state}" for state, count in counts.items())
+    table = Table("trial", "state", "", box=None, caption=caption, caption_justify="left")
+    chosen = sorted(slots, key=lambda slot: (not slot.running, slot.result is None))[:_ROWS]
+    for slot in sorted(chosen, key=slots.index):
+        table.add_row(*map(Text, (slot.label, slot.state, _detail(slot))))
+    return table

@@ -1,0 +1,103 @@
+"""A sweep's folders: one workload's trials start, are replaced and resume together."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from algoray.runner import storage
+from algoray.runner.errors import UsageError
+from algoray.runner.files import require_version, strict_json, writing
+from algoray.runner.result import Result
+from algoray.trials import folder
+from algoray.trials.plan import Plan
+from algoray.trials.sweep.planning import Design
+
+FORMAT_VERSION = 1
+_RECORD = "sweep.json"
+
+
+def trial_folders(location: str) -> list[str]:
+    """Return the trials in a workload's folder."""
+    with storage.opened(location) as store:
+        names = [name for name in store.names() if re.fullmatch(r"trial_\d+", name)]
+    return [storage.join(location, name) for name in names]
+
+
+def remove_trial(location: str) -> None:
+    with folder.claimed(location) as claim, writing(location):
+        claim.store.remove("")
+
+
+class WorkloadFolders:
+    """Holds one workload against other sweeps, until the stack is closed."""
+
+    def __init__(self, design: Design, workload: str, stack: ExitStack) -> None:
+        self._design, self._workload = design, workload
+        config = design.config
+        self._root = storage.join(config.out, config.name or design.entry.name)
+        self._name = f"{workload}_{config.framework}"
+        # Here, scorers look only at folders that are named like trials.
+        place = storage.join(self._root, "study_0", self._name, ".sweep")
+        self.store = stack.enter_context(folder.claimed(place)).store
+        if not (config.resume or config.overwrite) and (used := next(self._existing(), None)):
+            raise UsageError(
+                f"{used} holds results already. Add --resume to carry on, or --overwrite to "
+                f"replace all trials of {workload}, or choose another --out."
+            )
+        self._seed = self._settle_seed()
+
+    def _existing(self) -> Iterator[str]:
+        with storage.opened(self._root) as store:
+            studies = [name for name in store.names() if re.fullmatch(r"study_\d+", name)]
+        for study in studies:
+            yield from trial_folders(storage.join(self._root, study, self._name))
+
+    def _settle_seed(self) -> int:
+        config = self._design.config
+        if not config.resume or (stored := self.store.read(_RECORD)) is None:
+            return secrets.randbits(31) if config.seed is None else config.seed
+        path = storage.join(self.store.location, _RECORD)
+        try:
+            before = json.loads(stored)
+            require_version(before["format_version"], FORMAT_VERSION, path)
+            seed = int(before["seed"]) if config.seed is None else config.seed
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{path} cannot be read: {error}. Restore it, or use --overwrite."
+            ) from None
+        now = json.loads(strict_json({"seed": seed, **self._design.outline()}))
+        if changed := [name for name in now if now[name] != before.get(name)]:
+            name = changed[0]
+            how = (
+                "has changed"
+                if name == "search space"
+                else f"was {before.get(name)}, not {now[name]}"
+            )
+            raise UsageError(
+                f"Cannot resume the sweep of {self._workload}: {name} {how}. Run it as before, or "
+                "start again with --overwrite."
+            )
+        return seed
+
+    def read(self) -> list[tuple[Plan, Result | None]]:
+        """Return each trial's plan, with its result if it is finished; nothing is changed."""
+        plans = self._design.plans(self._workload, self._seed)
+        if not self._design.config.resume:
+            return [(plan, None) for plan in plans]
+        found = []
+        for plan in plans:
+            with storage.opened(plan.folder) as store:
+                if self._design.config.search and (start := folder.stored_start(store)):
+                    plan = plan.changed(hparams=start["config"].hparams)
+                found.append(folder.admit(plan, store))
+        return found
+
+    def begin(self) -> None:
+        # All go before any starts, or an interrupted sweep would leave old and new trials mixed.
+        for location in list(self._existing()) if self._design.config.overwrite else ():
+            remove_trial(location)
+        record = {"format_version": FORMAT_VERSION, "seed": self._seed, **self._design.outline()}
+        with writing(self.store.location):
+            self.store.write(_RECORD, strict_json(record))

@@ -1,0 +1,59 @@
+"""One trial of a sweep, run wherever the sweep's executor puts it."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
+from algoray.trials import folder
+from algoray.trials.board import Board, Report, Word
+from algoray.trials.interrupts import Interrupts
+from algoray.trials.layout import Layout
+from algoray.trials.plan import Plan
+from algoray.trials.supervision import record_ending, supervise
+from algoray.trials.watch import Launcher
+
+
+@dataclass
+class Relay:
+    """Passes the trial's news to its sweep, and the sweep's word back."""
+
+    board: Board
+    key: str
+    after_each: Callable[[], None] = lambda: None
+    said: list[str] = field(default_factory=list)
+
+    def say(self, text: str) -> None:
+        # What a submission prints stays in its trial's log.
+        if text.startswith(("Warning", "Waiting")) or "Restarting (" in text:
+            self.said.append(text)
+            self.board.post(f"{self.key}/said", json.dumps(self.said))
+
+    def follow(self, report: Report, word: Word) -> None:
+        self.board.post(f"{self.key}/report", Report(**vars(report) | {"printed": []}).dumps())
+        self.after_each()
+        heard = Word.loads(self.board.read(f"{self.key}/word"))
+        word.bound_s, word.suspend = heard.bound_s, word.suspend or heard.suspend
+        if not report.done and (heard.abort or (heard.suspend and not report.training)):
+            word.suspend = True
+            raise SuspendedError("Stopped.")
+
+
+def run_member(plan: Plan, launcher: Launcher, layout: Layout, view: Relay) -> str | None:
+    """Run the trial, leaving its result in its folder; return its error, if it has one."""
+    try:
+        with folder.claimed(plan.folder) as claim:
+            plan, finished = folder.admit(plan, claim.store)
+            try:
+                if not finished:
+                    supervise(plan, claim, launcher, layout, view, Interrupts())
+            except UsageError as error:
+                with suppress(AlgorayError):
+                    record_ending(plan, claim.store, None, error=str(error))
+                raise
+    except SuspendedError:
+        return None
+    except AlgorayError as error:
+        return str(error)
+    return None

@@ -1,0 +1,133 @@
+"""From a sweep's options to the plans of all its trials."""
+
+import dataclasses
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoray.algorithms.registry import find_algorithm
+from algoray.algorithms.starter import SEARCH_SPACE
+from algoray.runner import search_space
+from algoray.runner.config import Options, RunConfig
+from algoray.runner.errors import UsageError, require_modules
+from algoray.runner.hyperparameters import Point
+from algoray.runner.search_space import SearchSpace
+from algoray.trials.plan import Entry, Plan, make_plan
+from algoray.trials.sweep.config import SweepConfig
+from algoray.workloads.registry import all_facts, find_facts
+
+QUALIFICATION = ("criteo1tb", "ogbg", "wmt")
+MOST_TRIALS = 10_000
+
+
+@dataclass(frozen=True)
+class Design:
+    """A sweep with its defaults filled in; only the seed may still be open."""
+
+    config: SweepConfig
+    entry: Entry
+    workloads: tuple[str, ...]
+    studies: int
+    trials: int
+    space: SearchSpace | None
+    # Whether this machine will train, so that what it lacks is an error.
+    local: bool
+
+    def outline(self) -> dict[str, Any]:
+        """Return what must not change at a resume, besides each trial's own configuration."""
+        space = self.space and dataclasses.asdict(self.space)
+        ways = {"scheduler": self.config.scheduler, "search": self.config.search}
+        return {"studies": self.studies, "trials": self.trials, "search space": space, **ways}
+
+    def plans(self, workload: str, seed: int) -> list[Plan]:
+        config = self.config
+        points: list[list[Point | None]] = [[config.hparams]] * self.studies
+        if self.space:
+            dealt = search_space.deal(
+                self.space, studies=self.studies, trials=self.trials, seed=seed
+            )
+            points = [list(hand) for hand in dealt]
+        shared = {name: getattr(config, name) for name in Options.model_fields}
+        ways = {"scheduler": config.scheduler, "search": config.search}
+        departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
+        plans = []
+        for study, hand in enumerate(points):
+            for trial, point in enumerate(hand, 1):
+                own = {"seed": trial_seed(seed, workload, study, trial), "overwrite": False}
+                run = RunConfig(
+                    **shared | own, workload=workload, hparams=point, study=study, trial=trial
+                )
+                plan = make_plan(run, self.entry, local=self.local)
+                plans.append(dataclasses.replace(plan, departures=departures))
+        return plans
+
+
+def trial_seed(seed: int, workload: str, study: int, trial: int) -> int:
+    """Return a seed of 31 bits, all of which count in both frameworks."""
+    digest = hashlib.sha256(f"{seed} {workload} {study} {trial}".encode()).digest()
+    return int.from_bytes(digest[:4]) >> 1
+
+
+def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
+    """Check settled options, and fill in the official counts."""
+    if config.search_space is not None and "ruleset" not in config.model_fields_set:
+        config = config.model_copy(update={"ruleset": "external"})
+    external = config.ruleset == "external"
+    searching = {"search-space": config.search_space, "search": config.search}
+    searching |= {"scheduler": config.scheduler, "trials": config.trials != 1 and config.trials}
+    if not external and (flag := next((k for k, v in searching.items() if v), None)):
+        raise UsageError(
+            f"--{flag} needs --ruleset external: self-tuning has one trial a study, and no "
+            "hyperparameters."
+        )
+    if config.scheduler and config.in_process:
+        raise UsageError("--scheduler asha is Ray Tune's. Leave --in-process out.")
+    require_modules({"optuna": "optuna"} if config.search else {}, "--search optuna")
+    workloads = _expand(config.workloads)
+    one_study = external and config.workloads == ("qualification",)
+    studies = config.studies or (1 if one_study else 3)
+    trials = config.trials or (5 if external else 1)
+    if (count := len(workloads) * studies * trials) > MOST_TRIALS:
+        raise UsageError(f"{count:,} trials are over the limit of {MOST_TRIALS:,}. Ask for fewer.")
+    space = _space(config, entry) if external else None
+    return Design(config, entry, workloads, studies, trials, space, local)
+
+
+def _expand(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not names:
+        raise UsageError("No workload is given. Name some, or `all` or `qualification`.")
+    workloads: list[str] = []
+    for name in names:
+        if name == "all":
+            workloads += (facts.name for facts in all_facts() if facts.kind == "scored")
+        else:
+            workloads += QUALIFICATION if name == "qualification" else [find_facts(name).name]
+    return tuple(dict.fromkeys(workloads))
+
+
+def own_space(entry: Entry) -> SearchSpace | None:
+    """Return the search space that comes with a submission, if one does."""
+    if entry.bundle is None:
+        return search_space.parse_search_space(find_algorithm(entry.name).search_space)
+    beside = entry.bundle.entry.with_name(SEARCH_SPACE)
+    return search_space.load_search_space(beside) if beside.exists() else None
+
+
+def _space(config: SweepConfig, entry: Entry) -> SearchSpace:
+    given = config.search_space
+    if config.hparams is not None:
+        if given is not None:
+            raise UsageError("--hparams and --search-space contradict each other. Give one.")
+        return search_space.PointList((config.hparams,))
+    if isinstance(given, str | os.PathLike):
+        return search_space.load_search_space(Path(given))
+    if given is not None:
+        return search_space.parse_search_space(given)
+    if space := own_space(entry):
+        return space
+    raise UsageError(
+        f"External tuning needs a search space, and {config.submission} has no {SEARCH_SPACE} "
+        "beside it. Give --search-space FILE, or use --ruleset self."
+    )
