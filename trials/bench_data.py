@@ -51,7 +51,7 @@ def forms_of(reopen: Opener) -> dict[str, Opener]:
     source = reopen()
     forms = {getattr(source, "form", "prepared"): reopen}
     if isinstance(source, ImageSource) and source.form != "decoded":
-        forms["decoded (a sample in memory)"] = functools.partial(_decoded_sample, reopen)
+        forms["decoded (a sample)"] = functools.partial(_decoded_sample, reopen)
     return forms
 
 

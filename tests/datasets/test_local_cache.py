@@ -79,3 +79,11 @@ def test_a_full_disk_is_found_before_copying(data_dir, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UsageError, match=r"GB free.*--local-cache"):
         copy(data_dir)
+
+
+def test_a_bucket_is_copied_like_a_folder(data_dir, tmp_path):
+    """A `file://` URI goes through pyarrow's file systems, as `s3://` and `gs://` do."""
+    local = local_copy(data_dir.as_uri(), corpora_of("imagenet_vit"), tmp_path / "local")
+    assert DATA.open(local).fingerprint == DATA.open(data_dir).fingerprint
+    with pytest.raises(UsageError, match="Run: algoray data prepare cifar10 --data-dir file://"):
+        local_copy(data_dir.as_uri(), corpora_of("cifar"), tmp_path / "local")
