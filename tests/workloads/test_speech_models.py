@@ -22,7 +22,7 @@ VARIANTS = [
     *(f"{CONFORMER}_{name}" for name in ("attention_temperature", "layernorm", "gelu")),
     *(f"{DEEPSPEECH}_{name}" for name in ("tanh", "no_resnet", "norm_and_spec_aug")),
 ]
-pytestmark = pytest.mark.usefixtures("quick_compiling")
+quick = pytest.mark.usefixtures("quick_compiling")
 both = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
@@ -91,13 +91,13 @@ class TinySpeech(Tiny):
     ],
 )
 def test_the_speech_models_are_the_official_ones(name, framework, monkeypatch):
-    workload = algoray.load_workload(name, framework)
-    workload.use_specaug = False
-    monkeypatch.setattr(algoray, "load_workload", lambda *_: workload)
+    plain = functools.partial(algoray.load_workload, use_specaug=False)
+    monkeypatch.setattr(algoray, "load_workload", plain)
     check_parity(name, framework)
 
 
 @both
+@quick
 def test_the_front_end_gives_the_official_features(framework):
     audio, padded = np.round(fill("mel/audio", [1, 1400], 0, 1000)), [np.arange(1400) >= 700]
     features, paddings = map(
@@ -129,6 +129,7 @@ def test_both_front_ends_agree_on_a_full_row():
 
 
 @both
+@quick
 def test_spec_augment_masks_the_official_shares(framework):
     ones, paddings = tensors(framework, np.ones((400, 1100, 80)), [np.arange(1100) >= 1000] * 400)
     torch.manual_seed(0)
@@ -144,6 +145,7 @@ def test_spec_augment_masks_the_official_shares(framework):
 
 
 @both
+@quick
 def test_ctc_counts_the_tokens_of_unmasked_rows(framework):
     loss_fn = build_workload(find_facts(CONFORMER, "tiny"), framework).loss_fn
     logits = tensors(framework, np.zeros((3, 3, 4)), [[0, 0, 1], [0, 0, 0], [0, 1, 1]])
@@ -185,6 +187,7 @@ def test_submissions_get_the_official_batch(framework):
         pytest.param(DEEPSPEECH, marks=pytest.mark.slow),
     ],
 )
+@quick
 def test_modes_choose_statistics_dropout_and_masks(name, framework):
     tiny = TinySpeech(name, framework)
     batch = tiny.train_batch()
@@ -219,6 +222,7 @@ def test_a_submission_may_autocast(name):
 @both
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BASES)
+@quick
 def test_tiny_models_overfit_and_score_alike_in_any_batches(name, framework):
     tiny = TinySpeech(name, framework)
     before, after = tiny.overfit(4, steps=250, learning_rate=0.01)

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +14,8 @@ from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity, fill
 from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
-pytestmark = [
-    pytest.mark.parametrize("framework", FRAMEWORKS),
-    pytest.mark.usefixtures("quick_compiling"),
-]
+pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
+quick = pytest.mark.usefixtures("quick_compiling")
 VARIANTS = ("wmt_post_ln", "wmt_attention_temp", "wmt_glu_tanh")
 
 
@@ -64,10 +63,11 @@ def plain_search(next_logits, length):
         best = sorted(grown, reverse=True)[:8]
         finished += [(score / length_penalty(n), ids) for score, ids in best if ids[-1] == 2]
         live = [(score, ids) for score, ids in best if ids[-1] != 2][:4]
-    ids = max(finished or live)[1]
-    return ids + [0] * (length - 1 - len(ids))
+    score, ids = max(finished or live)
+    return ids + [0] * (length - 1 - len(ids)), score
 
 
+@quick
 def test_beam_search_gives_the_official_answers(framework):
     tables = np.stack([fill(f"beam/{number}", [10, 8, 8], 0, 2) for number in (0, 1, 3, 5)])
     tables[:, :3, :, 2] -= 6
@@ -81,13 +81,14 @@ def test_beam_search_gives_the_official_answers(framework):
     assert scores == pytest.approx([-3.54253, -2.75288, -2.64363, -2.41647], abs=1e-5)
 
 
+@quick
 def test_stopping_early_never_changes_an_answer(framework):
     rng = np.random.default_rng(0)
     tables = rng.normal(0, 3, (60, 24, 12, 12)).astype(np.float32)
     # From rows that end at once to rows that never do.
     tables[..., 2] += np.linspace(4, -20, len(tables))[:, None, None]
     expected = [
-        plain_search(lambda live, t=table: [t[len(ids), ([0, *ids])[-1]] for ids in live], 24)
+        plain_search(lambda live, t=table: [t[len(ids), ([0, *ids])[-1]] for ids in live], 24)[0]
         for table in tables
     ]
     assert 0 < sum(2 not in ids for ids in expected) < len(expected)
@@ -103,6 +104,7 @@ def test_stopping_early_never_changes_an_answer(framework):
         *(pytest.param(name, marks=pytest.mark.release) for name in VARIANTS),
     ],
 )
+@quick
 def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, monkeypatch):
     import jax
 
@@ -111,20 +113,29 @@ def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, mon
     monkeypatch.setattr("tests.workloads.exercises.find_facts", lambda *_: facts)
     tiny = Tiny(name, framework)
     params = tiny.params
-    # Small embeddings and large layers, or the model would only repeat its last token.
+
+    # With small embeddings and none for EOS, answers are long and beams overtake each other.
+    def changed(leaf):
+        return leaf * np.float32(np.arange(16) != 2)[:, None] / 4 if len(leaf) == 16 else 2 * leaf
+
+    # The score shows a wrong entry of the cache, even where the answer survives it.
+    model = sys.modules[type(tiny.workload).__module__]
+    search = model.beam_search
+    monkeypatch.setattr(model, "beam_search", lambda *given: [search(*given)])
     if tiny.jax:
-        params = jax.tree.map(lambda x: np.array(x) * (0.3 if len(x) == 16 else 3), params)
+        params = jax.tree.map(lambda leaf: changed(np.array(leaf)), params)
     else:
         for leaf in params.parameters():
-            leaf.data *= 0.3 if len(leaf) == 16 else 3
+            leaf.detach().numpy()[:] = changed(leaf.detach().numpy())
     inputs = np.array([[5, 9, 0, 7, 2, 0], [4, 2, 0, 0, 0, 0], [8, 8, 3, 11, 12, 2]])
     inputs = np.tile(inputs, (jax.device_count(), 1))
     batch = tiny.place({"inputs": inputs, "targets": inputs, "weights": inputs > 0})
-    decoded = np.asarray(tiny._predict(params, None, batch)["decoded"])
+    answers, scores = tiny._predict(params, None, batch)["decoded"]
 
     # Decoding may emit the id 0 and attend to it, where training would take it for padding.
     monkeypatch.setattr(
-        f"{type(tiny.workload).__module__}.visible",
+        model,
+        "visible",
         lambda batch, *keys: visible({**batch, "targets": batch["targets"] + 1}, *keys),
     )
 
@@ -132,7 +143,7 @@ def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, mon
         return tiny.logits(params, batch, "EVAL")
 
     forward = jax.jit(forward) if tiny.jax else forward
-    for row, found in zip(inputs[:3], decoded, strict=False):
+    for row, answer, score in zip(inputs[:3], answers.tolist(), scores.tolist(), strict=False):
 
         def next_logits(live, row=row):
             targets = np.ones((4, 10), int)
@@ -140,10 +151,11 @@ def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, mon
             batch = tiny.place({"inputs": np.tile(row, (4, 1)), "targets": targets})
             return np.asarray(forward(batch))[: len(live), len(live[0])]
 
-        assert found.tolist() == plain_search(next_logits, 10)
-    assert len({tuple(row) for row in decoded}) > 1
+        expected, expected_score = plain_search(next_logits, 10)
+        assert (answer, score) == (expected, pytest.approx(expected_score, rel=1e-5))
 
 
+@quick
 def test_the_mask_selects_and_does_not_scale(framework):
     import torch
 
@@ -161,6 +173,7 @@ def test_the_mask_selects_and_does_not_scale(framework):
 
 
 @pytest.mark.slow
+@quick
 def test_dropout_follows_each_call(framework):
     check_dropout("wmt", framework)
 

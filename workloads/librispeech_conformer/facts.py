@@ -14,7 +14,7 @@ QUERY_GAIN = 1.442695041
 
 @dataclass(frozen=True)
 class Conformer(speech.SpeechSizes):
-    """The network; its switches have the names of the official workload's attributes."""
+    """The network, and the switches of its variants."""
 
     # It scales the attention's output, and not its scores.
     attention_temperature: float = 1.0

@@ -23,7 +23,7 @@ def length_penalty(tokens: Any) -> Any:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The Transformer; its switches have the names of the official workload's attributes."""
+    """The Transformer, and the switches of its variants."""
 
     vocabulary: int = VOCABULARY
     length: int = LENGTH
@@ -43,10 +43,6 @@ class Sizes:
     @property
     def score_scale(self) -> float:
         return float(self.attention_temp * self.head_width**-0.5)
-
-    @property
-    def switches(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("pre_ln", "attention_temp", "activation", "glu")}
 
 
 def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
@@ -83,7 +79,6 @@ FACTS = Facts(
     kernels=Kernels(compile_model=True, compile_loss=True),
     supports_bf16=True,
     reference_step_s={"jax": 0.139, "pytorch": 0.155},
-    attributes=Sizes().switches,
     needs={"sentencepiece": "wmt", "sacrebleu": "wmt"},
 )
 
@@ -96,7 +91,6 @@ def _variant(name: str, summary: str, targets: tuple[float, float], model: Sizes
         kind="variant",
         target=Target("bleu", *targets, higher_is_better=True),
         model=model,
-        attributes=model.switches,
     )
 
 
