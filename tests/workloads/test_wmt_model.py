@@ -107,6 +107,7 @@ def test_stopping_early_never_changes_an_answer(framework):
 @quick
 def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, monkeypatch):
     import jax
+    import torch
 
     facts = find_facts(name, "tiny")
     facts = replace(facts, model=replace(facts.model, layers=2, length=10, vocabulary=16))
@@ -114,19 +115,23 @@ def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, mon
     tiny = Tiny(name, framework)
     params = tiny.params
 
-    # With small embeddings and none for EOS, answers are long and beams overtake each other.
-    def changed(leaf):
-        return leaf * np.float32(np.arange(16) != 2)[:, None] / 4 if len(leaf) == 16 else 2 * leaf
-
-    # The score shows a wrong entry of the cache, even where the answer survives it.
+    # An untrained model repeats one token. With noise, beams overtake each other.
+    noise_LVV = fill("noise", [10, 16, 16], 0, 6) - np.float32(8) * (np.arange(16) == 2)
     model = sys.modules[type(tiny.workload).__module__]
     search = model.beam_search
-    monkeypatch.setattr(model, "beam_search", lambda *given: [search(*given)])
-    if tiny.jax:
-        params = jax.tree.map(lambda leaf: changed(np.array(leaf)), params)
-    else:
-        for leaf in params.parameters():
-            leaf.detach().numpy()[:] = changed(leaf.detach().numpy())
+
+    def noisy_search(step, *rest):
+        def jax_step(cache, last, at, slots):
+            logits, cache = step(cache, last, at, slots)
+            return logits + jax.numpy.asarray(noise_LVV)[at, last], cache
+
+        def torch_step(last, at, slots):
+            return step(last, at, slots) + torch.from_numpy(noise_LVV)[at, last]
+
+        # The score shows a wrong entry of the cache, even where the answer survives it.
+        return [search(jax_step if tiny.jax else torch_step, *rest)]
+
+    monkeypatch.setattr(model, "beam_search", noisy_search)
     inputs = np.array([[5, 9, 0, 7, 2, 0], [4, 2, 0, 0, 0, 0], [8, 8, 3, 11, 12, 2]])
     inputs = np.tile(inputs, (jax.device_count(), 1))
     batch = tiny.place({"inputs": inputs, "targets": inputs, "weights": inputs > 0})
@@ -149,7 +154,8 @@ def test_the_cache_gives_what_decoding_from_the_start_gives(name, framework, mon
             targets = np.ones((4, 10), int)
             targets[: len(live), : len(live[0])] = live
             batch = tiny.place({"inputs": np.tile(row, (4, 1)), "targets": targets})
-            return np.asarray(forward(batch))[: len(live), len(live[0])]
+            at, last = len(live[0]), [([0, *ids])[-1] for ids in live]
+            return np.asarray(forward(batch))[: len(live), at] + noise_LVV[at, last]
 
         expected, expected_score = plain_search(next_logits, 10)
         assert (answer, score) == (expected, pytest.approx(expected_score, rel=1e-5))
