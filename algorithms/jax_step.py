@@ -95,7 +95,9 @@ class Step:
 
         point = jax.tree.map(lambda w, slot: rule.probe(c, w, slot), params, slots)
         (loss, statistics), grads = jax.value_and_grad(mean_loss, has_aux=True)(point)
-        if rule.probes and jax.tree.leaves(model_state):
+        if not jax.tree.leaves(model_state):
+            statistics = model_state  # An empty dict comes back as None, which would recompile.
+        elif rule.probes:
             # Running averages belong to the parameters that are evaluated.
             statistics = jax.lax.cond(
                 c["refresh_statistics"] > 0,

@@ -20,6 +20,8 @@ _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": 1,
     # Our own records say more, and these loggers import PyTorch.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": 1,
+    # Only the older console can be silenced whole.
+    "RAY_AIR_NEW_OUTPUT": 0,
 }
 
 

@@ -14,7 +14,7 @@ _SIZES: dict[Split, int] = {"train": 512, "validation": 101, "test": 67}
 def noisy_classes(
     shape: tuple[int, ...], classes: int, top: int
 ) -> dict[Split, dict[str, NDArray[Any]]]:
-    """Return each split's `image` (uint8, up to `top`) and `label`: a pattern a class, and noise."""
+    """Return each split's `image` (uint8, up to `top`) and `label`: a pattern and noise."""
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, top // 2 + 1, (classes, *shape), np.uint8)
     splits = {}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from algoray.runner.facts import Ruleset
 from algoray.trainers import jax_mesh
 
-# Starting a computation costs far more than a key, so several steps' keys are made and sent at once.
+# Starting a computation costs far more than a key, so many are made and sent at once.
 _MADE_AT_ONCE = 1024
 _SENT_AT_ONCE = 16
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -53,7 +53,12 @@ class PinnedStep:
         structure = jax.tree.structure(state)
         if (compiled := self._compiled.get(structure)) is None:
             state = jax.tree.map(jax_mesh.on_mesh, state)
-            layout = jax.tree.map(lambda leaf: leaf.sharding, state)
+            # What holds no array may change its form, as an empty model state does.
+            layout = jax.tree.map(
+                lambda leaf: getattr(leaf, "sharding", None),
+                state,
+                is_leaf=lambda node: not jax.tree.leaves(node),
+            )
             compiled = self._compiled[structure] = jax.jit(
                 self._step,
                 static_argnums=self._static,

@@ -16,7 +16,7 @@ def init(make_state: Callable[..., Any], *args: Any) -> Any:
 
 
 def jit(step: Callable[..., Any], static_argnums: Sequence[int] = ()) -> Callable[..., Any]:
-    """JAX: compile `step(state, ...) -> (state, extras)`, donating and keeping the state's layout."""
+    """JAX: compile `step(state, ...) -> (state, extras)`; the state is donated and stays split."""
     from algoray.trainers import jax_sharding
 
     return jax_sharding.PinnedStep(step, static_argnums)

@@ -8,7 +8,7 @@ import cyclopts
 
 from algoray.runner.errors import UsageError
 
-app = cyclopts.App(help="Write the files that launch a cluster.")
+app = cyclopts.App(name="cluster", help="Write the files that launch a cluster.")
 _FILES = {
     "aws": ("aws.yaml", "Dockerfile"),
     "gcp": ("gcp.yaml", "Dockerfile"),

@@ -13,7 +13,7 @@ from algoray.runner.config import default_data_dir
 from algoray.runner.errors import UsageError
 from algoray.runner.files import strict_json
 
-app = cyclopts.App(help="Prepare data sets, and see which are ready.")
+app = cyclopts.App(name="data", help="Prepare data sets, and see which are ready.")
 
 
 @app.command

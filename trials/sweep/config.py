@@ -41,7 +41,7 @@ class SweepConfig(Options, frozen=True):
     workloads: Annotated[tuple[str, ...], BeforeValidator(_listed)]
     hparams: Point | None = None
     search_space: Any = None
-    """A JSON or YAML file. Default: the algorithm's own, or `tuning_search_space.json` beside it."""
+    """A JSON or YAML file. Default: the submission's `tuning_search_space.json`."""
     studies: Count | None = None
     """Studies of each workload. Default: the official count, 3."""
     trials: Count | None = None

@@ -9,7 +9,7 @@ from algoray.runner.search_space import PointList, Range, SearchSpace
 
 
 def cost(result: Result) -> float:
-    """Return the share of the budget that the target took; a miss costs more the further off it is."""
+    """Return the share of the budget that the target took; for a miss, 1 plus how far off it is."""
     if result.time_to_target_s is not None:
         return result.time_to_target_s / result.budget_s
     value, goal = result.metrics.get(result.target["metric"]), result.target["value"]

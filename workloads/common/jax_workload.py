@@ -42,7 +42,7 @@ class JaxWorkload(BaseWorkload[Model]):
     def forward(
         self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
     ) -> tuple[Any, Any]:
-        """Return float32 logits and the new state, eagerly or inside `jit` or a submission's map."""
+        """Return float32 logits and the new state: eagerly, in `jit` or in a submission's map."""
 
     @property
     def dtype(self) -> Any:
