@@ -24,9 +24,9 @@ LENGTH = 256
 OFFICIAL_PAIRS = {"train": 5_906_184, "validation": 3_000, "test": 3_003}
 OFFICIAL_TOKENIZER = "wmt_sentencepiece_model"
 JOB_LINES = 100_000
-_BLOCK_PAIRS = 20_000
+_BLOCK_PAIRS = 4_000
 # Pairs that are looked at for the tokenizer's sample, which ends after about 35,000.
-_SAMPLE_PLACES = 200_000
+_SAMPLE_PLACES = 100_000
 _ARCHIVES = {
     "http://www.statmt.org/wmt13/training-parallel-europarl-v7.tgz": (
         "0224c7c710c8a063dfd893b0cc0830202d61f4c75c17eb8e31836103d27d96e7"
