@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from algoray.runner import frameworks, spec
 from algoray.runner.config import RunConfig, build_config
-from algoray.runner.errors import unknown
 from algoray.runner.facts import Framework
 from algoray.runner.result import Result
 from algoray.workloads.registry import build_workload, find_facts
@@ -94,16 +93,20 @@ def _given(options: dict[str, Any], **named: Any) -> dict[str, Any]:
 
 
 def load_workload(
-    name: str, framework: Framework, *, size: Literal["full", "tiny"] = "full", **switches: Any
+    name: str,
+    framework: Framework,
+    *,
+    size: Literal["full", "tiny"] = "full",
+    use_specaug: bool = True,
 ) -> spec.Workload:
     """Return the object that submissions see; it needs neither Ray nor data.
 
-    `switches` replace the workload's own attributes, as `use_specaug=False` does for speech.
+    `use_specaug=False` turns the speech models' SpecAugment off, to compare their outputs.
     """
     facts = find_facts(name, size)
-    for switch in switches.keys() - facts.attributes.keys():
-        raise unknown(f"attribute of {name}", switch, facts.attributes)
-    return build_workload(replace(facts, attributes={**facts.attributes, **switches}), framework)
+    if not use_specaug and "use_specaug" in facts.attributes:
+        facts = replace(facts, attributes={**facts.attributes, "use_specaug": False})
+    return build_workload(facts, framework)
 
 
 def mesh() -> Any:

@@ -40,7 +40,7 @@ def connected(address: str | None = None, log: Path | None = None) -> Iterator[N
         require_modules({"ray": "dev"}, "Running without --in-process")
     with ExitStack() as stack:
         if is_local(address):
-            stack.enter_context(_private_ray(log))
+            stack.enter_context(private_ray(log))
         else:
             stack.enter_context(_chatter_to(log))
             stack.enter_context(_joined(address or os.environ.get("RAY_ADDRESS") or "auto"))
@@ -145,7 +145,8 @@ def private_settings() -> dict[str, str]:
 
 
 @contextmanager
-def _private_ray(log: Path | None, **resources: Any) -> Iterator[None]:
+def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
+    """Start a Ray on loopback, without telemetry, and stop it at the end of the block."""
     roomy = len(tempfile.gettempdir()) <= _LONGEST_FOLDER - 12
     folder = Path(tempfile.mkdtemp(prefix="ray", dir=None if roomy else "/tmp"))
     with ExitStack() as stack:

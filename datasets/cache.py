@@ -6,6 +6,7 @@ import hashlib
 import json
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,6 +151,7 @@ class Cache:
     def verify(self, *, every_byte: bool = False) -> None:
         """Raise an error that names the first missing, cut-off or altered file."""
         every_byte = every_byte or self.bytes <= ALWAYS_VERIFY_BYTES
+        passed = []
         for entry in self.entries:
             path = self.folder / entry.name
             if not path.exists():
@@ -161,6 +163,11 @@ class Cache:
             touched = stat.st_mtime_ns != entry.mtime_ns
             if (every_byte or touched) and checksum(path) != entry.crc32:
                 raise _damaged(self.folder, f"{entry.name} is damaged (wrong checksum)")
+            passed.append(dataclasses.replace(entry, mtime_ns=stat.st_mtime_ns))
+        if not every_byte and tuple(passed) != self.entries:
+            # Or a large cache that was copied would be read whole at every opening.
+            with suppress(OSError):
+                dataclasses.replace(self, entries=tuple(passed)).write_manifest()
 
     @property
     def bytes(self) -> int:

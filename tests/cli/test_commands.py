@@ -1,0 +1,128 @@
+import json
+import shlex
+import shutil
+import subprocess
+from importlib import resources
+
+import jsonschema
+import pytest
+import yaml
+
+from algoray.algorithms.registry import names
+from algoray.cli.app import dispatch
+from algoray.runner.errors import TrialError, UsageError
+from algoray.scoring.scoreboard import score_folder
+from algoray.workloads.registry import base_names
+from tests.datasets.test_mnist import write_idx
+from tests.shared_files import ROOT
+from tests.submitting import fault, notes, submission
+
+
+@pytest.fixture
+def say(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        dispatch(shlex.split(line))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_lists_and_every_commands_help(say):
+    assert all(name in say("workloads") for name in (*base_names(), "imagenet_vit_glu"))
+    assert [row["name"] for row in json.loads(say("algorithms --json"))] == names()
+    commands = [line.split()[0] for line in say("--help").splitlines() if line.startswith("  ")]
+    for command in commands[:-1]:
+        assert f"Usage: algoray {command}" in say(f"{command} --help")
+
+
+def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_path):
+    path = submission(
+        tmp_path,
+        "idle",
+        'before("init_optimizer_state")(lambda *a: note([a[3].rate, a[4].tolist()]))',
+    )
+    write_idx(tmp_path / "data")
+    (tmp_path / "space.json").write_text('[{"rate": 1}, {"rate": 2}, {"rate": 3}]')
+    line = (
+        "submission-runner --framework=pytorch --workload mnist --submission_path=mine.py "
+        "--tuning_search_space=space.json --num_tuning_trials=2 --experiment_dir=runs "
+        "--experiment_name=mine/study_0 --data_dir=data --max_global_steps=3 -rng_seed 7 "
+        "--notorch_compile --save_checkpoints=false --in-process"
+    )
+    assert "Final mnist score: inf" in say(line)
+    first, second = notes(path)
+    assert first == [1, [1325645463, 1860839062]] and second[0] == 2 and second[1] != first[1]
+    trial = tmp_path / "runs/mine/study_0/mnist_pytorch/trial_2"
+    assert json.loads((trial / "meta_data_0.json").read_text())["workload.step_hint"] == 7813
+    assert json.loads((trial / "flags_0.json").read_text())["tuning_ruleset"] == "external"
+    assert not list(trial.glob("checkpoint_*"))
+    assert "mnist" in score_folder(tmp_path / "runs").as_dict()["times"]["mine"]
+    with pytest.raises(UsageError, match="--overwrite"):
+        say(line)
+    say(f"{line} --resume_last_run --num_tuning_trials=3 --hparam_start_index=1")
+    assert [rate for rate, _ in notes(path)] == [3]
+    say(f"{line} --overwrite --num_tuning_trials=1 --skip_evals")
+    assert [path.name for path in trial.parent.iterdir()] == ["trial_1"]
+
+
+def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
+    say("new mine --framework pytorch")
+    assert "digits    ok" in say("check mine --workloads digits")
+    forgetful = fault("globals()['KEPT'] = 1", 0) + fault("KEPT", 2).replace(
+        'once("fault")', "True"
+    )
+    submission(tmp_path, "pytorch", forgetful)
+    with pytest.raises(TrialError, match=r"(?s)1 of 1 workloads failed.*NameError"):
+        say("check mine.py --workloads digits")
+
+
+@pytest.mark.parametrize(
+    ("entry", "framework"),
+    [
+        pytest.param(
+            name, framework, marks=pytest.mark.slow if name == "nadamw" else pytest.mark.release
+        )
+        for name in names()
+        for framework in ("jax", "pytorch")
+    ]
+    + [pytest.param(ROOT / "tests/submissions/jax_pmap.py", "jax", marks=pytest.mark.release)],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_check_passes_on_every_workload(entry, framework, say):
+    verdicts = json.loads(say(f"check {entry} --framework {framework} --json"))
+    assert {verdict["workload"]: verdict["status"] for verdict in verdicts} == dict.fromkeys(
+        base_names(), "ok"
+    )
+    assert not [
+        verdict for verdict in verdicts if "NaN" in verdict["note"] or "resume" in verdict["note"]
+    ]
+
+
+@pytest.mark.parametrize("cloud", ["aws", "gcp"])
+def test_launcher_files_suit_rays_schema_and_hide_the_dashboard(cloud, say, tmp_path):
+    say(f"cluster init {cloud}")
+    launcher = yaml.safe_load((tmp_path / f"{cloud}.yaml").read_text())
+    schema = json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text())
+    jsonschema.validate(launcher, schema)
+    assert "--dashboard-host=127.0.0.1" in launcher["head_start_ray_commands"][-1]
+    (tmp_path / "Dockerfile").write_text("mine")
+    with pytest.raises(UsageError, match="exists already"):
+        say(f"cluster init {cloud}")
+
+
+def test_the_kuberay_job_has_a_token_no_ingress_and_a_command_that_parses(say, tmp_path):
+    say("cluster init kuberay")
+    job = yaml.safe_load((tmp_path / "rayjob.yaml").read_text())["spec"]
+    cluster = job["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert "27 trials" in say(job["entrypoint"].removeprefix("algoray") + " --dry-run")
+
+
+def test_scripts_pass_shellcheck(say):
+    if not shutil.which("shellcheck"):
+        pytest.skip("needs shellcheck")
+    say("cluster init slurm")
+    assert subprocess.run(["shellcheck", "algoray.sbatch", ROOT / ".ci/run"]).returncode == 0

@@ -1,0 +1,134 @@
+"""The command with a private Ray of its own, as a newcomer runs it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from algoray.runner.result import Result
+from tests.launch import algoray, steps, train
+from tests.submitting import notes, submission
+
+SLOW_STEPS = 'before("update_params")(lambda **_: time.sleep(0.05))'
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd):
+    command = [sys.executable, "-m", "algoray", *map(str, arguments)]
+    with subprocess.Popen(
+        command, cwd=cwd, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as running:
+        try:
+            yield running
+        finally:
+            running.kill()
+
+
+def wait_for(condition, running):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert running.poll() is None and time.monotonic() < deadline, running.stderr.read()
+        time.sleep(0.05)
+
+
+def assert_gone(processes):
+    _, left = psutil.wait_procs(processes, timeout=30)
+    assert not [process.cmdline() for process in left if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_digits_reaches_its_target_on_two_workers_that_inherit_the_environment(tmp_path):
+    path = submission(
+        tmp_path, "jax", 'print("hello"); note([os.environ["MINE"], os.environ["HOME"]])'
+    )
+    done = algoray(
+        *f"run digits --workers 2 --device cpu --submission {path} --json".split(),
+        cwd=tmp_path,
+        env={**os.environ, "MINE": "yes"},
+    )
+    result = json.loads(done.stdout)
+    assert (result["status"], result["hardware"]["devices"]) == ("reached", ["cpu", "cpu"])
+    assert notes(path, 1) == [["yes", str(Path.home())]]
+    assert all(
+        line.startswith(("Training", "step", "hello", "Starting"))
+        for line in done.stderr.splitlines()
+    )
+    assert "hello" in done.stderr and "Ray" in (Path(result["folder"]) / "ray.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("framework", "number"),
+    [
+        pytest.param("pytorch", signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param("jax", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("pytorch", signal.SIGKILL, marks=pytest.mark.release),
+    ],
+)
+def test_ray_stays_on_loopback_ends_with_its_driver_and_the_run_resumes(
+    framework, number, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    path = submission(tmp_path, framework, SLOW_STEPS)
+    options = {"submission": path, "eval_period": 0.5, "seed": 1, **steps(80)}
+    flags = f"--submission {path} --eval-period 0.5 --seed 1 --max-steps 80 --no-stop-at-target --budget 3600"
+    with started(
+        "run", "digits", "--workers", 2, "--device", "cpu", *flags.split(), cwd=tmp_path
+    ) as running:
+        wait_for(lambda: len(list(tmp_path.glob("results/*/*/*/*/*/manifest.json"))) > 1, running)
+        family = psutil.Process(running.pid).children(recursive=True)
+        ends = set()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                ends |= {
+                    end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+                }
+        # Ctrl-C reaches the whole process group.
+        (os.killpg if number == signal.SIGINT else os.kill)(running.pid, number)
+        assert running.wait(120) in (130, -signal.SIGKILL)
+    assert ends and ends <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert_gone(family)
+    resumed = train("digits", framework, tmp_path / "results", 2, resume=True, **options)
+    assert resumed.preemption_count == 1
+    assert (
+        resumed.weights_digest == train("digits", framework, tmp_path, 2, **options).weights_digest
+    )
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        pytest.param("pytorch", marks=pytest.mark.slow),
+        pytest.param("jax", marks=pytest.mark.release),
+    ],
+)
+def test_a_sweep_on_tune_runs_side_by_side_survives_a_kill_and_scores(framework, tmp_path):
+    flags = f"sweep digits --ruleset external --studies 2 --trials 3 --framework {framework} --device cpu"
+
+    def results():
+        return {path: path.read_bytes() for path in tmp_path.glob("results/*/*/*/*/result.json")}
+
+    def owners():
+        return len(list(tmp_path.glob("results/*/*/*/trial_*/.owner")))
+
+    with started(*flags.split(), "--max-concurrent", 2, cwd=tmp_path) as running:
+        wait_for(lambda: len(results()) >= 2 and owners() == 2, running)
+        family = psutil.Process(running.pid).children(recursive=True)
+    assert_gone(family)
+    finished = results()
+    assert "best hyperparameters" in algoray(*flags.split(), "--resume", cwd=tmp_path).stdout
+    assert len(results()) == 6 and finished.items() <= results().items()
+    assert {Result.read(path.parent).status for path in results()} <= {
+        "reached",
+        "pruned",
+        "missed",
+    }
+    scored = json.loads(algoray("score", "results", "--json", cwd=tmp_path).stdout)
+    assert scored["times"]["nadamw"]["digits"] > 0
+    algoray("report", "results", cwd=tmp_path)
+    assert "digits" in (tmp_path / "results/report.html").read_text()

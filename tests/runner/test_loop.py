@@ -1,0 +1,197 @@
+"""The benchmark's clock, on fake time."""
+
+import math
+import threading
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from algoray.runner.clock import Clock
+from algoray.runner.errors import SuspendedError, TrialError
+from algoray.runner.facts import Target
+from algoray.runner.loop import Loop, Orders, Schedule
+from algoray.runner.peers import Lobby, Peers
+from algoray.runner.progress import Progress
+
+SCHEDULE = Schedule(Target("accuracy", 0.9, 0.9, True), budget_s=100, eval_period_s=10)
+
+
+@dataclass
+class World:
+    """A learner, its device and the time; the device works off a queue behind the host."""
+
+    host_s: float = 1.0
+    device_s: float = 0.0
+    prepare_s: float = 0.0
+    eval_s: float = 0.0
+    log_s: float = 0.0
+    good_from: float = math.inf
+    nan_from: float = math.inf
+    complete_at: int | None = None
+    now: float = 0.0
+    idle_at: float = 0.0
+    steps: int = 0
+    state: None = None
+    eval_results: list = field(default_factory=list)
+    train_state: dict = field(default_factory=dict)
+    evaluated: list = field(default_factory=list)
+    saved: list = field(default_factory=list)
+    # How many steps old the work was for which an ordinary step waited.
+    lags: list = field(default_factory=list)
+
+    def step(self, step):
+        self.now += self.host_s
+        self.idle_at = max(self.idle_at, self.now) + self.device_s
+        self.steps = step + 1
+        return self.steps != self.complete_at
+
+    def prepare_for_eval(self, steps):
+        self.now += self.prepare_s
+
+    def wait(self):
+        self.now = max(self.now, self.idle_at)
+
+    def mark(self, state):
+        done_at, step = self.idle_at, self.steps
+
+        def wait():
+            self.lags.append(self.steps - step)
+            self.now = max(self.now, done_at)
+
+        return wait
+
+    def evaluate(self, state, splits):
+        self.now += self.eval_s
+        self.evaluated += [(self.steps, split) for split in splits]
+        figures = {
+            "accuracy": float(self.steps >= self.good_from),
+            "loss": math.nan if self.steps >= self.nan_from else 1.0,
+        }
+        return {f"{split}/{name}": value for split in splits for name, value in figures.items()}
+
+    def run(self, schedule=SCHEDULE, peers=None, orders=None):
+        self.progress, peers = Progress(), peers or Peers()
+
+        def save():
+            self.now += self.log_s
+            self.saved.append(self.steps)
+
+        clock = Clock(self.progress, peers, self.wait, lambda: self.now)
+        parts = self.mark, self.evaluate, lambda row: None, save
+        Loop(schedule, self.progress, self, peers, clock, orders or Orders(), *parts).run()
+        return self.progress
+
+
+def on_ranks(worlds, schedule):
+    """Run a world for each rank, over real sockets; return each one's progress or error."""
+    lobby, ends = Lobby("127.0.0.1"), [None] * len(worlds)
+
+    def run(rank):
+        count = len(worlds)
+        peers = Peers.join(lobby.invitation, rank, count) if rank else lobby.admit(count)
+        try:
+            ends[rank] = worlds[rank].run(schedule, peers)
+        except Exception as error:
+            ends[rank] = error.with_traceback(None)
+
+    threads = [threading.Thread(target=run, args=(r,), daemon=True) for r in range(len(worlds))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(30)
+    return ends
+
+
+def column(progress, name):
+    return [row[name] for row in progress.evaluations]
+
+
+def test_first_evaluation_follows_the_first_step_and_then_one_each_period():
+    progress = World().run(replace(SCHEDULE, budget_s=35))
+    assert column(progress, "global_step") == column(progress, "score") == [1, 11, 21, 31]
+    assert (progress.ending, progress.submission_s) == ("budget", 35)
+
+
+def test_each_delay_lands_on_its_own_clock_and_the_clocks_add_up():
+    world = World(prepare_s=0.5, eval_s=7, log_s=100)
+    progress = world.run(replace(SCHEDULE, max_steps=5))
+    assert (progress.submission_s, progress.eval_s, progress.logging_s) == (6, 21, 200)
+    assert world.now == 6 + 21 + 200
+
+
+def test_slow_storage_moves_no_score():
+    quick, slow = World(good_from=25).run(), World(good_from=25, log_s=50, eval_s=50).run()
+    assert column(quick, "score") == column(slow, "score") == [1, 11, 21, 31]
+    assert slow.ending == "target"
+
+
+def test_work_still_queued_on_the_device_is_the_submissions():
+    progress = World(host_s=0, device_s=3).run(replace(SCHEDULE, max_steps=3))
+    assert (progress.submission_s, progress.eval_s) == (9, 0)
+
+
+def test_no_evaluation_is_recorded_when_preparing_for_it_spends_the_budget():
+    world = World(prepare_s=4, good_from=2)
+    progress = world.run(replace(SCHEDULE, budget_s=19))
+    assert (progress.ending, column(progress, "score")) == ("budget", [5])
+
+
+def test_budget_holds_without_evaluations():
+    progress = World().run(replace(SCHEDULE, eval_splits="none"))
+    assert (progress.ending, progress.step, progress.evaluations) == ("budget", 100, [])
+
+
+def test_other_splits_wait_for_the_target_unless_asked_for():
+    world = World(good_from=11)
+    world.run()
+    assert [step for step, split in world.evaluated if split == "test"] == [11]
+    world = World(good_from=11)
+    world.run(replace(SCHEDULE, eval_splits="all"))
+    assert [step for step, split in world.evaluated if split == "eval_train"] == [1, 11]
+
+
+def test_nan_loss_ends_the_trial_and_meets_no_target():
+    progress = World(nan_from=5, good_from=5).run()
+    assert (progress.ending, progress.step) == ("diverged", 11)
+    assert SCHEDULE.first_hit(progress.evaluations) is None
+
+
+def test_a_submission_that_ends_training_gets_a_last_evaluation():
+    progress = World(complete_at=4).run()
+    assert (progress.ending, column(progress, "global_step")) == ("submission", [1, 4])
+
+
+def test_a_bound_prunes_and_a_suspension_checkpoints():
+    assert World().run(orders=Orders(bound_s=15.5)).submission_s == 16
+    world = World()
+    with pytest.raises(SuspendedError):
+        world.run(orders=Orders(suspend=True))
+    assert world.saved == [1]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    ranks=st.integers(1, 3),
+    host_s=st.sampled_from([0.0, 0.1, 0.7]),
+    device_s=st.sampled_from([0.13, 0.5, 1.9]),
+    period_s=st.floats(2, 20),
+    budget_s=st.floats(5, 60),
+)
+def test_ranks_agree_evaluate_in_time_and_never_drain(ranks, host_s, device_s, period_s, budget_s):
+    worlds = [World(host_s=host_s, device_s=device_s, eval_s=3) for _ in range(ranks)]
+    ends = on_ranks(worlds, replace(SCHEDULE, budget_s=budget_s, eval_period_s=period_s))
+    assert all(end == ends[0] for end in ends)
+    scores, step_s = column(ends[0], "score"), max(host_s, device_s)
+    assert ends[0].ending == "budget" and all(score < budget_s for score in scores)
+    for earlier, later in pairwise(scores):
+        # The first step after a halt also fills the pipeline.
+        assert period_s - 1e-9 <= later - earlier <= period_s + 4 * step_s + min(host_s, device_s)
+    assert all(lag >= 2 for world in worlds for lag in world.lags)
+
+
+def test_ranks_that_end_training_at_different_steps_get_an_error_and_no_deadlock():
+    ends = on_ranks([World(), World(complete_at=4)], SCHEDULE)
+    assert isinstance(ends[0], TrialError) and "some ranks only" in str(ends[0])

@@ -1,0 +1,54 @@
+"""Installed for real, outside the checkout, with one framework each."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.shared_files import ROOT
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    # By way of the source distribution, which must therefore be whole too.
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True
+    )
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_one_package_with_every_source_file(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"algoray"}
+    for link in (path for path in (ROOT / "algoray").iterdir() if path.is_dir()):
+        files = (
+            path for path in link.rglob("*") if path.is_file() and "__pycache__" not in path.parts
+        )
+        assert {path.relative_to(ROOT).as_posix() for path in files} <= names
+
+
+@pytest.mark.parametrize(
+    ("origin", "extra", "absent"),
+    [
+        pytest.param("wheel", "jax", "torch", marks=pytest.mark.slow),
+        pytest.param("git", "torch", "jax", marks=pytest.mark.release),
+    ],
+)
+def test_digits_runs_in_a_new_environment(origin, extra, absent, wheel, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "new"], check=True)
+    programs = tmp_path / "new/bin"
+    wanted = f"{wheel}[{extra}]" if origin == "wheel" else f"algoray[{extra}] @ git+file://{ROOT}"
+    clean = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    subprocess.run(
+        [programs / "pip", "install", "--quiet", "--no-compile", wanted], check=True, **clean
+    )
+    assert subprocess.run([programs / "python", "-c", f"import {absent}"], **clean).returncode
+    printed = subprocess.check_output(
+        [programs / "algoray", "run", "digits", "--device=cpu", "--json"], **clean
+    )
+    result = json.loads(printed)
+    assert result["status"] == "reached" and extra in result["framework"]
