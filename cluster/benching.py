@@ -11,7 +11,7 @@ from algoray.cluster.connection import connected
 from algoray.cluster.running import check_here, known_nodes, launcher_for, plan_trial, trains_here
 from algoray.runner.config import Options, RunConfig, build_config
 from algoray.runner.errors import UsageError
-from algoray.runner.frameworks import family
+from algoray.runner.frameworks import default_framework, family
 from algoray.trials import bench_step
 from algoray.trials.children import call_in_child
 from algoray.trials.plan import Plan, read_entry
@@ -34,7 +34,7 @@ def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: 
     configs = (
         build_config(RunConfig, {**options, "workload": workload, "framework": name, "seed": 0})
         for workload in dict.fromkeys(workloads)
-        for name in wanted or [None]
+        for name in wanted or [default_framework()]
     )
     return [plan_trial(config) for config in configs]
 

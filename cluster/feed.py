@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 def on_ray_data(loader: Callable[[], int], count: int) -> None:
     """Run so many copies of the loader until they return; Ray starts one again if it is killed."""
     node = ray.get_runtime_context().get_node_id()
-    here = NodeAffinitySchedulingStrategy(node, soft=False)
+    here: Any = NodeAffinitySchedulingStrategy(node, soft=False)
     # Ray Data's scheduler polls, which in the trainer would hold Python's lock 4% of the time.
     scheduler = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=here)(_schedule_loaders)
     ray.get(scheduler.remote(loader, count, node))

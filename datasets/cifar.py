@@ -98,7 +98,8 @@ def _from_archive(path: Path, output: Output) -> None:
                 if _is_batch(member.name) and (file := archive.extractfile(member)):
                     found[_stem(member.name)] = _parse(f"{path}: {member.name}", file.read())
             # Only at its end does a gzip stream compare its checksum.
-            archive.fileobj.read()  # type: ignore[attr-defined,unused-ignore]
+            while archive.fileobj.read(1 << 20):
+                pass
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
         reason = str(error).splitlines()[0]
         raise UsageError(f"{path} is cut off or no tar ({reason}). Download it again.") from None

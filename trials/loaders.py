@@ -21,7 +21,8 @@ Launch: TypeAlias = Callable[[Callable[[], int], int], None]
 SPARE_BATCHES = 2
 _RESTARTS = 10
 _TRIES_PER_BATCH = 3
-_START_TIMEOUT_S = 600.0
+# Loaders that take longer to start, or to bring a batch, are frozen.
+_PATIENCE_S = 600.0
 _STOP_TIMEOUT_S = 10.0
 
 
@@ -100,11 +101,11 @@ class Loaders(Iterator[Batch]):
         try:
             with self._changed:
                 if not self._changed.wait_for(
-                    lambda: self._failure or self._arrivals >= self._count, _START_TIMEOUT_S
+                    lambda: self._failure or self._arrivals >= self._count, _PATIENCE_S
                 ):
                     raise UsageError(
                         f"Only {self._arrivals} of {self._count} loader workers started in "
-                        f"{_START_TIMEOUT_S:.0f} s. Give a smaller --loader-workers."
+                        f"{_PATIENCE_S:.0f} s. Give a smaller --loader-workers."
                     )
                 if self._failure:
                     raise self._failure
@@ -129,7 +130,10 @@ class Loaders(Iterator[Batch]):
         with self._changed:
             self._limit = self._wanted + 1 + self._count + SPARE_BATCHES
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._failure or self._wanted in self._made)
+            if not self._changed.wait_for(
+                lambda: self._failure or self._wanted in self._made, _PATIENCE_S
+            ):
+                raise WorkerLostError(f"No loader worker brought a batch in {_PATIENCE_S:.0f} s.")
             outcome = self._failure or self._made[self._wanted]
             if isinstance(outcome, AlgorayError):
                 raise outcome

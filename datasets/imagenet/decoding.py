@@ -32,8 +32,11 @@ def decode(data: bytes) -> NDArray[np.uint8]:
 
 def decode_box(data: bytes, box: Box) -> NDArray[np.uint8]:
     """Return exactly `box.of(decode(data))`, decoding little more than the box where possible."""
-    pixels = _decoders.own.decode(data, box) if turbojpeg() else None
-    return box.of(decode(data)) if pixels is None else pixels
+    if turbojpeg():
+        if (pixels := _decoders.own.decode(data, box)) is not None:
+            return pixels
+        del _decoders.own  # A handle that has failed may keep some of that file's state.
+    return box.of(decode(data))
 
 
 class _Region(ctypes.Structure):
@@ -75,7 +78,7 @@ class _Decoder:
         """Return the box, or None for what is left to Pillow: PNG, CMYK, any warning."""
         library, handle = self._library, self._handle
         if library.tj3DecompressHeader(handle, data, len(data)):
-            return self._give_up()
+            return None
         if not (block := _BLOCK_WIDTHS.get(library.tj3Get(handle, _SUBSAMPLING))):
             return None
         left = max(box.left - _MARGIN, 0) // block * block
@@ -84,12 +87,8 @@ class _Decoder:
         if library.tj3SetCroppingRegion(
             handle, _Region(left, box.top, width, box.height)
         ) or library.tj3Decompress8(handle, data, len(data), pixels.ctypes.data, 3 * width, _RGB):
-            return self._give_up()
+            return None
         return pixels[:, box.left - left : box.left - left + box.width]
-
-    def _give_up(self) -> None:
-        # A handle that has failed may keep some of that file's state.
-        del _decoders.own
 
 
 class _Decoders(threading.local):

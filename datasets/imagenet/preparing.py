@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
@@ -62,7 +62,7 @@ def _pixels(original: Original, skip: bool) -> NDArray[np.uint8] | None:
         with warnings.catch_warnings(action="ignore"):
             return decode(original.data)
     except _UNDECODABLE as error:
-        reason = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "it is no image" if isinstance(error, UnidentifiedImageError) else error
         problem = f"{original.name} cannot be decoded ({reason})"
         if not skip:
             raise UsageError(f"{problem}. Replace it, or add --skip-undecodable.") from None

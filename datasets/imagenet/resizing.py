@@ -35,8 +35,8 @@ def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
     simd, bilinear = _simd()
     resizer, rgb = simd.Resizer(), simd.PixelType.U8x3
     narrow, square = simd.ImageData(side, height, rgb), simd.ImageData(side, side, rgb)
-    # Pillow rounds after the horizontal pass. In one call the vertical one would come first,
-    # which moves pixels by 0.16 levels on average, and not by 0.015.
+    # Pillow rounds between its passes, and for most shapes the horizontal one is the first. In one
+    # call the vertical one would be, which moves pixels by 0.16 levels on average.
     resizer.resize(simd.ImageData(width, height, rgb, pixels.tobytes()), narrow, bilinear)
     resizer.resize(narrow, square, bilinear)
     return np.frombuffer(square.get_buffer(), np.uint8).reshape(side, side, 3)

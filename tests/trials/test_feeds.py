@@ -14,7 +14,9 @@ from tests.launch import Transcript, interrupted, steps, train
 from tests.shared_files import shared
 from tests.workloads.parity import FRAMEWORKS
 
-TINY = {"size": "tiny", "eval_period": 3600, "hparams": {"warmup_factor": 0.0}, **steps(5)}
+# Dropout draws its masks by rank.
+NO_DROPOUT = {"warmup_factor": 0.0, "dropout_rate": 0.0}
+TINY = {"size": "tiny", "eval_period": 3600, "hparams": NO_DROPOUT, **steps(5)}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +70,8 @@ def test_two_trainers_learn_what_one_does(framework, caches, tmp_path):
 @pytest.mark.release
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("workload", ["imagenet_resnet", "imagenet_vit"])
-def test_the_sample_trains_the_full_size_on_two_workers(workload, framework, tmp_path):
+def test_the_sample_trains_the_full_size_on_two_workers(workload, framework, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")  # At this size, optimising is worth its time.
     sample = shared("samples/imagenet/imagenet-sample.tar")
     prepare(find_corpus("imagenet"), tmp_path / "data", sample, {"holdout": 0.05})
     options = {"batch_size": 4, "eval_batch_size": 8, "eval_period": 3600, "keep_checkpoints": 0}

@@ -1,4 +1,6 @@
 import functools
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -49,6 +51,19 @@ def test_loaders_that_find_no_data_or_other_data_are_refused_at_the_start(tmp_pa
     ]:
         with pytest.raises(UsageError, match=message), Loaders(reopen, "ours", 0, Share(4), 0, 1):
             pass
+
+
+def test_a_frozen_loader_does_not_hang_the_trial(tmp_path, monkeypatch):
+    diary = Diary(tmp_path)
+    with diary.loaders(1) as batches:
+        monkeypatch.setattr("algoray.trials.loaders._PATIENCE_S", 0.2)
+        (frozen,) = diary.processes()
+        os.kill(frozen, signal.SIGSTOP)
+        try:
+            with pytest.raises(WorkerLostError, match="No loader worker brought a batch"):
+                next(batches)
+        finally:
+            os.kill(frozen, signal.SIGCONT)
 
 
 def test_a_stray_connection_disturbs_nothing(tmp_path):
