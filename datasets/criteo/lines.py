@@ -90,7 +90,8 @@ def _rows(text: bytes) -> NDArray[Any]:
     )
     label, *counts = (column.fill_null(0).to_numpy() for column in table.columns[: 1 + DENSE])
     dense = np.stack(counts, 1)
-    if not (np.isin(label, (0, 1)).all() and np.isfinite(dense).all()):
+    whole = np.isfinite(dense) & (dense == np.rint(dense))
+    if not (np.isin(label, (0, 1)).all() and whole.all()):
         raise ValueError("a number is out of range")
     rows = np.empty(len(table), ROW)
     rows["label"] = label

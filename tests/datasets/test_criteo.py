@@ -87,6 +87,7 @@ def test_files_saved_on_windows_read_the_same():
         ("0\t1\n", "2 tab-separated fields"),
         (line(2), "field 1 is '2'"),
         (line(counts=["x", *[""] * 12]), "field 2 is 'x'"),
+        (line(counts=["1.382", *[""] * 12]), "field 2 is '1.382'"),
         (line(counts=["nan", *[""] * 12]), "field 2 is 'nan'"),
         (line(tokens=["abc", *[""] * 25]), "field 15 is 'abc'"),
         (line(tokens=[*[""] * 25, "1.23E+07"]), "field 40 is '1.23E"),

@@ -4,7 +4,9 @@ import pytest
 import algoray
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity
+from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
+quick = pytest.mark.usefixtures("quick_compiling")
 pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
@@ -37,10 +39,12 @@ def test_the_output_layer_is_the_last_one(name, layer, framework):
     assert outputs == (["Dense_7"] if framework == "jax" else [f"{layer}.weight", f"{layer}.bias"])
 
 
+@quick
 def test_dropout_follows_each_call(framework):
     check_dropout("criteo1tb_resnet", framework)
 
 
+@quick
 def test_batches_have_the_official_form_and_smoothing_is_ignored(framework):
     tiny = Tiny("criteo1tb", framework)
     batch = tiny.train_batch()
@@ -54,6 +58,7 @@ def test_batches_have_the_official_form_and_smoothing_is_ignored(framework):
 
 
 @pytest.mark.slow
+@quick
 def test_tiny_criteo1tb_overfits(framework):
     before, after = Tiny("criteo1tb", framework).overfit(32, steps=150, learning_rate=0.01)
     assert before["loss"] > 0.3

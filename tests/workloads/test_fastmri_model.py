@@ -4,7 +4,9 @@ import pytest
 from algoray.workloads.fastmri.metrics import ssim
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity, fill
+from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
+quick = pytest.mark.usefixtures("quick_compiling")
 pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
@@ -49,11 +51,13 @@ def test_ssim_is_the_official_figure(framework, shape, signal, noise, mean, std,
 
 
 @pytest.mark.slow
+@quick
 def test_dropout_follows_each_call(framework):
     check_dropout("fastmri", framework)
 
 
 @pytest.mark.slow
+@quick
 def test_odd_sizes_come_back_whole(framework):
     tiny = Tiny("fastmri", framework)
     batch = tiny.place({"inputs": fill("odd", (1, 15, 18), 0, 1)})

@@ -8,7 +8,9 @@ from algoray.runner.facts import Setup
 from algoray.workloads.finewebedu_lm.facts import FACTS
 from tests.workloads.exercises import Tiny
 from tests.workloads.parity import FRAMEWORKS, check_parity
+from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
+quick = pytest.mark.usefixtures("quick_compiling")
 in_both = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
@@ -30,6 +32,7 @@ def test_perplexity_is_the_exponential_of_the_mean_over_real_tokens():
 
 @in_both
 @pytest.mark.slow
+@quick
 def test_evaluating_in_pieces_gives_the_loss_of_training(framework, monkeypatch):
     monkeypatch.setattr("algoray.workloads.finewebedu_lm.jax_model._EVAL_POSITIONS", 8)
     monkeypatch.setattr("algoray.workloads.finewebedu_lm.torch_model._EVAL_TOKENS", 96)
@@ -44,6 +47,7 @@ def test_evaluating_in_pieces_gives_the_loss_of_training(framework, monkeypatch)
 
 @in_both
 @pytest.mark.slow
+@quick
 def test_no_position_sees_the_future_even_under_a_negative_scale(framework):
     tiny = Tiny("finewebedu_lm", framework)
     if tiny.jax:
@@ -75,6 +79,7 @@ def test_bf16_is_near_float32(framework):
 
 @in_both
 @pytest.mark.slow
+@quick
 def test_tiny_finewebedu_lm_overfits(framework):
     before, after = Tiny("finewebedu_lm", framework).overfit(4, steps=100, learning_rate=0.01)
     assert before["ppl"] > 400

@@ -10,7 +10,9 @@ from algoray.runner.data import Share
 from algoray.workloads.ogbg.metrics import figures
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity
+from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
+quick = pytest.mark.usefixtures("quick_compiling")
 in_both = pytest.mark.parametrize("framework", FRAMEWORKS)
 TASKS = [
     "1@2 0@1 1@-0.5 0@-1 ?@4 0@0",
@@ -111,6 +113,7 @@ def test_pytorch_gets_its_own_pack_in_the_official_types():
 
 
 @pytest.mark.slow
+@quick
 def test_each_device_under_pmap_computes_what_the_joined_packs_do():
     import jax
 
@@ -127,12 +130,14 @@ def test_each_device_under_pmap_computes_what_the_joined_packs_do():
 
 @in_both
 @pytest.mark.slow
+@quick
 def test_dropout_follows_each_call(framework):
     check_dropout("ogbg", framework)
 
 
 @in_both
 @pytest.mark.slow
+@quick
 def test_tiny_ogbg_overfits(framework):
     before, after = Tiny("ogbg", framework).overfit(16, steps=120, learning_rate=0.01)
     assert before["mean_average_precision"] < 0.7
