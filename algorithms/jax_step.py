@@ -71,11 +71,10 @@ class Step:
         # One array crosses to the devices faster than many scalars.
         numbers = np.array(list(self._coefficients(global_step).values()), np.float32)
         state = optimizer_state, current_param_container, model_state
-        new_state: spec.UpdateReturn
-        new_state, loss = self._compiled(state, batch, rng, numbers)
+        (slots, params, statistics), loss = self._compiled(state, batch, rng, numbers)
         if global_step % LOG_EVERY == 0 and self._workload.metrics_logger is not None:
             self._workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
-        return new_state
+        return slots, params, statistics
 
     def _forward(self, params: Any, batch: Any, model_state: Any, rng: Any) -> Any:
         mode, rate = spec.ForwardPassMode.TRAIN, self._settings["dropout_rate"]

@@ -1,15 +1,15 @@
 """Joining a Ray cluster, or starting a private one that talks to nothing but this machine."""
 
-import logging
+import importlib.util
 import os
 import secrets
 import shutil
 import signal
 import site
+import socket
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,11 +18,11 @@ from typing import Any
 import psutil
 
 import algoray
+from algoray.cluster.chatter import chatter_to
 from algoray.runner.environment import environment
-from algoray.runner.errors import UsageError, require_modules
+from algoray.runner.errors import UsageError
 from algoray.trials.layout import local_cpus
 
-_LOGGERS = ("ray", "ray.train", "ray.tune", "ray.data")
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
 _LONGEST_FOLDER = 30
 
@@ -36,43 +36,17 @@ def is_local(address: str | None) -> bool:
 @contextmanager
 def connected(address: str | None = None, log: Path | None = None) -> Iterator[None]:
     """Be connected to Ray within the block; its chatter goes to the log, if one is given."""
-    if "ray" not in sys.modules:
-        require_modules({"ray": "dev"}, "Running without --in-process")
+    if "ray" not in sys.modules and importlib.util.find_spec("ray") is None:
+        raise UsageError(
+            "Ray is not installed. Install algoray's dependencies, or add --in-process."
+        )
     with ExitStack() as stack:
         if is_local(address):
             stack.enter_context(private_ray(log))
         else:
-            stack.enter_context(_chatter_to(log))
+            stack.enter_context(chatter_to(log))
             stack.enter_context(_joined(address or os.environ.get("RAY_ADDRESS") or "auto"))
         yield
-
-
-@contextmanager
-def _chatter_to(log: Path | None) -> Iterator[None]:
-    import ray  # noqa: F401 (it sets up the loggers that are changed here)
-
-    handler = logging.FileHandler(log, delay=True) if log else logging.NullHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
-
-    def divert(record: logging.LogRecord) -> bool:
-        if record.name.partition(".")[0] != "ray":
-            return True
-        with suppress(OSError):
-            handler.handle(record)
-        return False
-
-    # Ray's libraries set up their handlers whenever they are imported, so those are not touched.
-    emit = logging.Logger.callHandlers
-    logging.Logger.callHandlers = lambda self, record: (
-        emit(self, record) if divert(record) else None
-    )  # type: ignore[method-assign]
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"ray(\..*)?$")
-            yield
-    finally:
-        logging.Logger.callHandlers = emit  # type: ignore[method-assign]
-        handler.close()
 
 
 def _init(**options: Any) -> None:
@@ -115,8 +89,6 @@ def _joined(address: str) -> Iterator[None]:
 
 def _require_listener(address: str) -> None:
     """Fail at once where Ray would go on trying for many minutes."""
-    import socket
-
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -152,18 +124,19 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(environment(private_settings()))
-        stack.enter_context(_chatter_to(log))
+        stack.enter_context(chatter_to(log))
         import ray
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+
+        tokens = vars(ray._raylet)["AuthenticationTokenLoader"].instance()
 
         # Both were read from the environment, which may have been before we set it.
         stack.callback(
             setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
         )
         ray_constants.ENABLE_RAY_CLUSTER = False
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        tokens.reset_cache()
+        stack.callback(tokens.reset_cache)
         stack.callback(_shut_down, ray, set(psutil.Process().children(recursive=True)))
         # A head asks the clouds' metadata addresses where it is, unless its home has this file.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")

@@ -1,7 +1,6 @@
 """Running a job on Ray Train's workers, in a placement group of our own."""
 
 import functools
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,7 +40,7 @@ _LEAVING_S = 5.0
 
 
 class _Workers(WorkerGroup):
-    """Ray Train would give each worker a bundle of its own, which cannot say "four on each node"."""
+    """Ray Train would give each worker its own bundle, which cannot say "four on each node"."""
 
     def _create_placement_group(self, *_: Any) -> Any:
         return DefaultPlacementGroupHandle(self._train_run_context.train_loop_config["group"])  # type: ignore[index]

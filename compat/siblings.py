@@ -61,7 +61,7 @@ class Siblings:
         self.folder = entry.parent
 
     def find(self, importer: Path, name: str, members: Sequence[str], level: int) -> Path | None:
-        """Return the file or folder that `from name import members` means, or None for a library."""
+        """Return the path that `from name import members` means; None for a library."""
         parts = name.split(".") if name else []
         if level:
             return at(importer.parents[level - 1], parts)

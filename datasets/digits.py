@@ -30,7 +30,7 @@ def _load() -> NDArray[np.uint8]:
 
 
 def _source(splits: Mapping[Split, Mapping[str, NDArray[Any]]]) -> Source:
-    batches = {
+    batches: dict[Split, dict[str, Any]] = {
         split: {
             "inputs": rows["image"].astype(np.float32) / _DARKEST,
             "targets": rows["label"].astype(np.int32),

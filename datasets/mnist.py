@@ -98,8 +98,8 @@ def _plan(request: Request) -> Plan:
     if not missing:
         inputs = [files[name] for name in _UNPACKED_MD5]
         jobs = [
-            Job("train", functools.partial(_from_idx, "train", *inputs[:2])),
-            Job("test", functools.partial(_from_idx, "test", *inputs[2:])),
+            Job("train", functools.partial(_from_idx, "train", inputs[0], inputs[1])),
+            Job("test", functools.partial(_from_idx, "test", inputs[2], inputs[3])),
         ]
     elif folder := tfds.find_folder(request.source, "mnist"):
         parts = {part: tfds.shards(folder, part) for part in _OFFICIAL_COUNTS}

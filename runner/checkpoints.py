@@ -171,7 +171,8 @@ class Checkpoints:
         return state, _progress(contents)
 
     def _choose(self) -> tuple[str | None, list[str]]:
-        finished, flaws = _finished(self.store), []
+        finished = _finished(self.store)
+        flaws: list[str] = []
         for name in finished:
             self.store.pull(name)
             if (flaw := _flaw(self.store.path / name)) is None:

@@ -77,7 +77,7 @@ def _importable(value: Any) -> bool:
 
 def _is_record(value: Any) -> bool:
     """Say whether the object is its attributes, and matters enough to be restored in place."""
-    kind = type(value)
+    kind: Any = type(value)
     return (
         (_is_users(kind.__module__) or hasattr(kind, "state_dict"))
         and hasattr(value, "__dict__")

@@ -71,7 +71,7 @@ def test_a_file_imports_only_the_framework_in_its_name(family, blocked):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from algoray.cli.app import dispatch; dispatch(['--help']); print(*sys.modules)"
+    code = "import sys, algoray.cli.app as app; app.dispatch(['--help']); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "sweep" in printed
     assert not {"ray", "jax", "torch", "numpy", "pydantic"} & set(printed)

@@ -22,7 +22,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 def folded(keys: NDArray[np.uint32], numbers: Any) -> NDArray[np.uint32]:
     """Return `fold_in(key, number)`, broadcast; `split(key, n)` is the same for 0 to n - 1."""
     first, second, numbers = np.broadcast_arrays(
-        keys[..., :1], keys[..., 1:], np.uint32(numbers)[..., None]
+        keys[..., :1], keys[..., 1:], np.asarray(numbers, np.uint32)[..., None]
     )
     words = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
     left, right = first.copy(), numbers + second

@@ -82,7 +82,7 @@ def _fully_shard(model: nn.Module, units: Sequence[nn.Module]) -> nn.Module:
     return model
 
 
-def _average_gradient(parameter: torch.Tensor) -> None:
+def _average_gradient(parameter: Any) -> None:
     dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
 
 
@@ -112,7 +112,7 @@ def publish(parameters: Sequence[torch.Tensor]) -> None:
     if mode() != "optimizer":
         return
     workers = dist.get_world_size()
-    pending = []
+    pending: list[Any] = []
     for parameter in parameters:
         if parameter.ndim and len(parameter) % workers == 0 and parameter.is_contiguous():
             rows = my_rows(parameter).clone()

@@ -99,10 +99,10 @@ def choose_layout(options: Options, nodes: Sequence[Node], *, check: bool = True
     asks_for_gpus = options.gpus_per_node or options.accelerator
     if asks_for_gpus and options.device == "cpu":
         raise UsageError("--device cpu contradicts --gpus-per-node and --accelerator. Drop one.")
-    if options.framework == "pytorch" and (options.devices_per_worker or 1) > 1:
+    if options.framework == "pytorch" and (each := options.devices_per_worker or 1) > 1:
         raise UsageError(
             f"--devices-per-worker {options.devices_per_worker} is for JAX; PyTorch has a process "
-            f"for each device. Use --workers {options.devices_per_worker * (options.workers or 1)}."
+            f"for each device. Use --workers {each * (options.workers or 1)}."
         )
     gpu = bool(asks_for_gpus) or options.device == "gpu"
     gpu = gpu or (options.device == "auto" and any(node.gpus for node in nodes))

@@ -1,7 +1,7 @@
 """Seeing a trial through: attempts, restarts, interruptions, and the record of a failure."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -30,7 +30,7 @@ def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:
     """Return the trial's layout on these nodes, or say all that is wrong with it."""
     config, complaints = plan.config, []
     layout = choose_layout(config, nodes, check=False)
-    checks = [
+    checks: list[Callable[[], object]] = [
         lambda: check_batch(plan.known_batch_size() or layout.devices, layout.devices),
         lambda: check_batch(config.eval_batch_size or 0, layout.devices, "evaluation batch size"),
         lambda: choose_layout(config, nodes, check=config.wait_for_nodes is None),

@@ -51,11 +51,12 @@ _COVERED = "submission ruleset seed max_steps out name wandb resume keep_checkpo
 def parse(arguments: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the official flags, and those of `algoray run` that were given with them."""
     known = flags.FlagValues()
-    for table, define in (
+    tables: list[tuple[Any, Any]] = [
         (_TEXTS, flags.DEFINE_string),
         (_NUMBERS, flags.DEFINE_integer),
         (_SWITCHES, flags.DEFINE_boolean),
-    ):
+    ]
+    for table, define in tables:
         for name, (default, text) in table.items():
             define(name, default, text, flag_values=known, module_name="submission-runner")
     choices = {

@@ -131,7 +131,7 @@ class Nodes:
 
 @contextmanager
 def three_nodes():
-    """Yield a head that trains nothing and nodes 2 and 3, or None without the right to make them."""
+    """Yield a head that trains nothing and nodes 2 and 3, or None if they cannot be made."""
     root = Path(tempfile.mkdtemp(prefix="ar", dir="/tmp"))  # Short, for Ray's sockets.
     nodes = Nodes(root)
     try:

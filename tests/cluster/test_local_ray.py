@@ -76,7 +76,8 @@ def test_ray_stays_on_loopback_ends_with_its_driver_and_the_run_resumes(
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
     path = submission(tmp_path, framework, SLOW_STEPS)
     options = {"submission": path, "eval_period": 0.5, "seed": 1, **steps(80)}
-    flags = f"--submission {path} --eval-period 0.5 --seed 1 --max-steps 80 --no-stop-at-target --budget 3600"
+    flags = f"--submission {path} --eval-period 0.5 --seed 1 --max-steps 80"
+    flags += " --no-stop-at-target --budget 3600"
     with started(
         "run", "digits", "--workers", 2, "--device", "cpu", *flags.split(), cwd=tmp_path
     ) as running:
@@ -108,7 +109,8 @@ def test_ray_stays_on_loopback_ends_with_its_driver_and_the_run_resumes(
     ],
 )
 def test_a_sweep_on_tune_runs_side_by_side_survives_a_kill_and_scores(framework, tmp_path):
-    flags = f"sweep digits --ruleset external --studies 2 --trials 3 --framework {framework} --device cpu"
+    flags = f"sweep digits --ruleset external --studies 2 --trials 3 --framework {framework}"
+    flags += " --device cpu"
 
     def results():
         return {path: path.read_bytes() for path in tmp_path.glob("results/*/*/*/*/result.json")}

@@ -111,7 +111,8 @@ def test_tiny_imagenet_is_prepared_on_the_cluster_and_trains_from_each_nodes_cac
             home, "algoray", "data", "prepare", "imagenet", "--source", tmp_path / "raw", *data
         )
     )
-    flags = f"--framework pytorch --size tiny --nodes 2 --loader-workers 1 --max-steps 3 --out {tmp_path}/out"
+    flags = "--framework pytorch --size tiny --nodes 2 --loader-workers 1 --max-steps 3"
+    flags += f" --out {tmp_path}/out"
     cache = "--local-cache", nodes.private / "cache"
     finish(nodes.submit(home, "algoray", "run", "imagenet_resnet", *flags.split(), *data, *cache))
     assert only_result(tmp_path / "out").steps == 3
@@ -134,7 +135,8 @@ def test_a_sweep_from_a_bare_checkout_spreads_over_the_nodes(nodes, tmp_path):
         time.sleep(0.1)
     """
     path = submission(tmp_path, "idle", meeting)
-    flags = f"--framework pytorch --submission {path} --workers 2 --studies 2 --max-steps 2 --out {tmp_path}/out"
+    flags = f"--framework pytorch --submission {path} --workers 2 --studies 2 --max-steps 2"
+    flags += f" --out {tmp_path}/out"
     finish(
         nodes.submit(
             tmp_path / "checkout", "python", "-m", "algoray", "sweep", "digits", *flags.split()
@@ -172,7 +174,8 @@ def harmed(nodes, home, tmp_path, framework, layout, harm):
     """Run with `harm(node of rank 0)` at step 11, and check the weights against an unbroken run."""
     whose = "(NOTES / 'node').write_text(__import__('ray').util.get_node_ip_address()); "
     path = submission(tmp_path, framework, fault(f"{whose}once('there')\n        {WAITING}"))
-    flags = f"--submission {path} {layout} --eval-period 1e-6 --frozen-after 4 {STEPS} --out {tmp_path}/out"
+    flags = f"--submission {path} {layout} --eval-period 1e-6 --frozen-after 4 {STEPS}"
+    flags += f" --out {tmp_path}/out"
     job = nodes.submit(home, "algoray", "run", "digits", *flags.split())
     wait_for(tmp_path / "there", job)
     node = int((tmp_path / "node").read_text().rpartition(".")[2])
@@ -205,11 +208,10 @@ def test_a_whole_node_killed(framework, nodes, home, tmp_path):
 @pytest.mark.slow
 def test_a_draining_node_gets_a_checkpoint_first(nodes, home, tmp_path):
     def drain(node):
-        script = (
-            "import ray; ray.init('auto'); "
-            f"print('id', *(n['NodeID'] for n in ray.nodes() if n['Alive'] and n['NodeManagerAddress'] == '{address(node)}'))"
-        )
-        node_id = finish(nodes.popen("python", "-c", script)).split("id ")[-1].split()[0]
+        script = """import ray; ray.init("auto")
+print({node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes() if node["Alive"]})"""
+        listed = finish(nodes.popen("python", "-c", script))
+        node_id = listed.partition(f"'{address(node)}': '")[2].partition("'")[0]
         why = "--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"
         finish(
             nodes.popen(

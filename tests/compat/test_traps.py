@@ -91,8 +91,8 @@ def init_optimizer_state(workload, params, model_state, hyperparameters, rng):
 def step(workload, update, slots, params, batch, rng, rate, smoothing):
     def mean_loss(params):
         mode = spec.ForwardPassMode.TRAIN
-        logits, _ = workload.model_fn(params, batch, None, mode, rng, update_batch_norm=True, dropout_rate=rate)
-        losses = workload.loss_fn(label_batch=batch["targets"], logits_batch=logits, label_smoothing=smoothing)
+        logits, _ = workload.model_fn(params, batch, None, mode, rng, True, dropout_rate=rate)
+        losses = workload.loss_fn(batch["targets"], logits, label_smoothing=smoothing)
         return losses["summed"] / losses["n_valid_examples"]
 
     loss, grads = jax.value_and_grad(mean_loss)(params)

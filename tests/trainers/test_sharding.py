@@ -20,7 +20,8 @@ WATCHING = {
 
     def share(tree):
         leaves = jax.tree.leaves(tree)
-        return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+        held = sum(x.addressable_shards[0].data.nbytes for x in leaves)
+        return held / sum(x.nbytes for x in leaves)
 
     @before("update_params")
     def _(optimizer_state, current_param_container, batch, **_):

@@ -144,7 +144,7 @@ def test_a_finished_trial_is_left_alone_and_never_overwritten_unasked(unfinished
     assert resume() == finished
     with pytest.raises(UsageError, match="--overwrite"):
         resume(resume=False)
-    with pytest.raises(UsageError, match="must be|Give it the parameters"):
+    with pytest.raises(UsageError, match="Give it the parameters"):
         broken = submission(tmp_path / "other", "idle", "def update_params(nothing): pass")
         resume(resume=False, overwrite=True, submission=broken)
     assert files() == before
@@ -161,9 +161,9 @@ def test_state_that_differs_by_rank_needs_the_same_workers(tmp_path):
 
 
 def test_two_commands_cannot_share_a_folder(tmp_path):
-    with folder.claimed(str(tmp_path / "nadamw/study_0/digits_pytorch/trial_1")):
-        with pytest.raises(UsageError, match="Another run is writing"):
-            train("digits", "pytorch", tmp_path, overwrite=True)
+    trial = tmp_path / "nadamw/study_0/digits_pytorch/trial_1"
+    with folder.claimed(str(trial)), pytest.raises(UsageError, match="Another run is writing"):
+        train("digits", "pytorch", tmp_path, overwrite=True)
     assert not list(tmp_path.iterdir())
 
 
@@ -197,7 +197,8 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_is_whole(
     framework, shard, small_disk, tmp_path
 ):
     filler = small_disk / "filler"
-    fill = f"Path({str(filler)!r}).write_bytes(bytes(__import__('shutil').disk_usage({str(small_disk)!r}).free - 60_000))"
+    free = f"__import__('shutil').disk_usage({str(small_disk)!r}).free"
+    fill = f"Path({str(filler)!r}).write_bytes(bytes({free} - 60_000))"
     options = {"submission": submission(tmp_path, framework, fault(fill)), "shard": shard, **OFTEN}
     with pytest.raises(StorageError, match=r"(?s)No space left.*--resume"):
         train("digits", framework, small_disk, 2, **options)
@@ -231,5 +232,5 @@ def test_a_signal_checkpoints_first(number, tmp_path):
     taken = len((tmp_path / "notes_0.jsonl").read_text().split())
     saved = json.loads((trial / f"checkpoint_{taken}/contents.json").read_text())
     assert saved["progress"]["step"] == taken > 1
-    with pytest.raises(algoray.UsageError, match="has no result.json"):
+    with pytest.raises(algoray.UsageError, match="has no result"):
         algoray.Result.read(trial)

@@ -15,15 +15,15 @@ from tests.submitting import notes, submission
 
 # It reaches the target at the step that its point names, so times are under the test's control.
 SCRIPTED = """
-def update_params(workload, hyperparameters, global_step, optimizer_state, current_param_container, **_):
+def update_params(workload, hyperparameters, global_step, current_param_container, **_):
     time.sleep(0.01)
     if hyperparameters.steps < 0:
         raise RuntimeError("a bad point")
     if global_step == 0:
         note(hyperparameters.steps)
     right = global_step + 1 >= hyperparameters.steps
-    workload.predict = lambda _, __, batch: {"accuracy": batch["weights"] * right, "loss": batch["weights"]}
-    return optimizer_state, current_param_container, None
+    workload.predict = lambda _, __, b: {"accuracy": b["weights"] * right, "loss": b["weights"]}
+    return {}, current_param_container, None
 """
 
 
@@ -127,10 +127,9 @@ def test_a_dry_run_gives_the_official_counts_and_writes_nothing(
 
 def test_the_command_reports_failed_trials_after_its_summary(tmp_path, capsys):
     path = submission(tmp_path, "idle", "import a_package_that_is_absent")
+    line = f"sweep digits --framework pytorch --submission {path} --in-process --out {tmp_path}"
     with pytest.raises(TrialError, match="3 of 3 trials failed"):
-        dispatch(
-            f"sweep digits --framework pytorch --submission {path} --in-process --out {tmp_path}".split()
-        )
+        dispatch(line.split())
     printed = capsys.readouterr()
     assert "not final" in printed.out and "a_package_that_is_absent" in printed.err
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
 from algoray.trials import folder
@@ -31,7 +31,7 @@ class Relay:
             self.board.post(f"{self.key}/said", json.dumps(self.said))
 
     def follow(self, report: Report, word: Word) -> None:
-        self.board.post(f"{self.key}/report", Report(**vars(report) | {"printed": []}).dumps())
+        self.board.post(f"{self.key}/report", replace(report, printed=[]).dumps())
         self.after_each()
         heard = Word.loads(self.board.read(f"{self.key}/word"))
         word.bound_s, word.suspend = heard.bound_s, word.suspend or heard.suspend

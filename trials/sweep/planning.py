@@ -49,13 +49,16 @@ class Design:
                 self.space, studies=self.studies, trials=self.trials, seed=seed
             )
             points = [list(hand) for hand in dealt]
-        shared = {name: getattr(config, name) for name in Options.model_fields}
+        shared: dict[str, Any] = {name: getattr(config, name) for name in Options.model_fields}
         ways = {"scheduler": config.scheduler, "search": config.search}
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
         plans = []
         for study, hand in enumerate(points):
             for trial, point in enumerate(hand, 1):
-                own = {"seed": trial_seed(seed, workload, study, trial), "overwrite": False}
+                own: dict[str, Any] = {
+                    "seed": trial_seed(seed, workload, study, trial),
+                    "overwrite": False,
+                }
                 run = RunConfig(
                     **shared | own, workload=workload, hparams=point, study=study, trial=trial
                 )

@@ -1,0 +1,40 @@
+"""Keeping Ray's messages off the console."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from algoray.compat.patches import patched
+
+_call_handlers = logging.Logger.callHandlers
+
+
+@contextmanager
+def chatter_to(log: Path | None) -> Iterator[None]:
+    """Send what Ray logs to a file, or nowhere; within such a block, a further one does nothing.
+
+    Each of Ray's libraries sets up handlers of its own whenever it is first imported, so the
+    records are taken before they reach any.
+    """
+    if logging.Logger.callHandlers is not _call_handlers:
+        yield
+        return
+    handler = logging.FileHandler(log, delay=True) if log else logging.NullHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
+
+    def divert(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.name.partition(".")[0] != "ray":
+            _call_handlers(logger, record)
+            return
+        with suppress(OSError):
+            handler.handle(record)
+
+    with (
+        closing(handler),
+        patched(logging.Logger, "callHandlers", divert),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module=r"ray(\..*)?$")
+        yield
