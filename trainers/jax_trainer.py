@@ -55,9 +55,14 @@ class Trainer:
 
     def place(self, batch: Batch) -> Batch:
         batch = for_device(batch)
-        # Host arrays may go straight into a computation that spans only this process.
-        local = self._pmap or self._peers.workers == 1
-        placed: Batch = self._finish(batch if local else jax.tree.map(_join_rows, batch))
+        # Host arrays may go straight into a computation only if there is one process.
+        if self._peers.workers > 1:
+            batch = (
+                jax.device_put(batch, self._layout)
+                if self._pmap
+                else jax.tree.map(_join_rows, batch)
+            )
+        placed: Batch = self._finish(batch)
         return placed
 
     def mark(self, state: State) -> Callable[[], Any] | None:

@@ -49,7 +49,12 @@ def dispatch(arguments: list[str]) -> None:
     elif name in _COMMANDS:
         import cyclopts
 
-        app = cyclopts.App(name="algoray", version=__version__, result_action="return_value")
+        app = cyclopts.App(
+            name="algoray",
+            version=__version__,
+            result_action="return_value",
+            suppress_keyboard_interrupt=False,
+        )
         app.command(f"algoray.cli.{_COMMANDS[name][0]}", name=name)
         try:
             app(arguments, exit_on_error=False, print_error=False)
