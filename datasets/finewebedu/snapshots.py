@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algoray.datasets.finewebedu.text import VOCABULARY
-from algoray.datasets.tfds import masked_crc
 from algoray.runner.errors import UsageError
+from algoray.runner.events import masked_crc
 
 METADATA = "snapshot.metadata"
 _HEADER_BYTES = 12

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models
 from algoray.datasets.finewebedu import preparing, snapshots
 from algoray.datasets.finewebedu.batches import WebText
 from algoray.datasets.preparation import prepare
-from algoray.datasets.tfds import masked_crc
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
+from algoray.runner.events import masked_crc
 from tests.shared_files import shared
 
 OFFICIAL_FILE = bytes.fromhex(

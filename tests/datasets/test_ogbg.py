@@ -17,6 +17,7 @@ from algoray.datasets.ogbg.tables import Table
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
+from algoray.runner.events import masked_crc
 from tests.shared_files import shared
 
 SPLITS = {"validation": range(10), "test": range(20, 30), "train": [*range(10, 20), *range(30, 60)]}
@@ -59,7 +60,7 @@ def record(arrays):
         getattr(example.features.feature[name], kind).value.extend(np.ravel(values).tolist())
     payload = example.SerializeToString()
     length = struct.pack("<Q", len(payload))
-    return length + tfds.masked_crc(length) + payload + tfds.masked_crc(payload)
+    return length + masked_crc(length) + payload + masked_crc(payload)
 
 
 def write_tfds(root, make=graph):
