@@ -8,8 +8,13 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.callbacks import (
+    AcceleratorSetupCallback,
+    BackendSetupCallback,
+    WorkingDirectorySetupCallback,
+)
 from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.execution.worker_group.placement_group_handle import (
     DefaultPlacementGroupHandle,
@@ -54,6 +59,16 @@ class _Controller(TrainController):
     worker_group_cls = _Workers
 
 
+class _Reserved(FixedScalingPolicy):
+    """Asks the autoscaler for nothing, since the placement group holds all that is needed."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
 class _Started(Exception):
     """Leaves `fit` as soon as the controller runs, since `fit` cannot be watched or stopped."""
 
@@ -66,14 +81,15 @@ class _Trainer(DataParallelTrainer):
         return self._controller, self._controller.run.remote()
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        # The placement group ends with its owner, so no further process has to watch it.
-        callbacks = arguments.pop("callbacks")
-        kept = [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+        # Each of the rest starts a process for work that our placement group and feeds do already.
+        needed = AcceleratorSetupCallback, BackendSetupCallback, WorkingDirectorySetupCallback
+        arguments["callbacks"] = [c for c in arguments["callbacks"] if isinstance(c, needed)]
+        arguments["scaling_policy"] = _Reserved(self.scaling_config)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor: Any = ray.remote(
             num_cpus=0, label_selector=here, runtime_env={"env_vars": _CONTROLLER_SETTINGS}
         )(_Controller)
-        self._controller = actor.remote(callbacks=kept, **arguments)
+        self._controller = actor.remote(**arguments)
         raise _Started
 
 
