@@ -21,7 +21,7 @@ from algoray.runner.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trials import folder, preflight
 from algoray.trials.console import Quiet
-from algoray.trials.layout import Layout, local_gpus
+from algoray.trials.layout import Layout, has_gpus, local_gpus
 from algoray.trials.station import Station
 from algoray.trials.watch import Watch
 
@@ -63,7 +63,7 @@ def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
 
 def _measure(framework: Framework, station: Station) -> float:
     layout = station.layout
-    gpu = layout.gpu and bool(local_gpus())
+    gpu = layout.gpu and has_gpus()
     hardware = Hardware(station.seat, gpu, layout.devices_per_worker, 1, Setup(), Kernels(), None)
     module = importlib.import_module(f"algoray.trainers.{frameworks.family(framework)}_trainer")
     trainer = module.Trainer(hardware, station.peers)

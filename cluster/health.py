@@ -13,6 +13,8 @@ from algoray.trials.watch import Watch
 # A silent worker is looked at from outside, for this long.
 _LOOK_S = 1.0
 _NODES_EVERY_S = 1.0
+# Long enough to install a submission's requirements.
+_START_S = 1200.0
 
 
 def _computes(pid: int) -> bool:
@@ -39,11 +41,14 @@ class Health:
         self._excused = [0.0] * watch.layout.workers
         self._looks: dict[int, tuple[Any, float]] = {}
         self._nodes_checked = 0.0
+        self._began = time.monotonic()
 
     def check(self) -> None:
         watch, now = self._watch, time.monotonic()
         for rank, report in enumerate(watch.reports):
             silent_s = now - max(watch.heard[rank], self._excused[rank])
+            if not report.beats and now - self._began > _START_S:
+                raise WorkerLostError(f"Worker {rank} has not started within {_START_S:g} s.")
             if report.beats and not report.done and silent_s > self._limit_s:
                 self._look(rank, now)
             else:

@@ -1,6 +1,7 @@
 """Running a job on Ray Train's workers, in a placement group of our own."""
 
 import functools
+import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -167,6 +168,10 @@ def _why_ended(controller: Any) -> Exception:
     if "RuntimeEnvSetupError" in text or "runtime_env setup failed" in text.lower():
         lines = [line for line in text.splitlines() if "ERROR" in line] or text.splitlines()
         return UsageError(f"The requirements could not be installed: {lines[-1].strip()}")
+    if missing := re.search(r"No module named '[^']*'", text):
+        return UsageError(
+            f"A node cannot start a worker: {missing[0]}. Install algoray on all nodes."
+        )
     if "OutOfMemoryError" in text or "running low on memory" in text:
         return TrialError(OUT_OF_MEMORY)
     ranks = ", ".join(map(str, getattr(error, "worker_failures", None) or ()))

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from algoray.datasets import tfds
+from algoray.datasets import order, tfds
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
 from algoray.datasets.source_files import walk
 from algoray.datasets.synthetic import noisy_classes
-from algoray.runner.data import STORED_SPLITS, Batch, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
 from algoray.runner.errors import UsageError
 
 MEAN, STDDEV = 0.1307, 0.3081
@@ -130,6 +130,13 @@ CORPORA = (CORPUS,)
 
 
 class _Images(ArraySource):
+    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+        # Officially, examples pass in stored order through a buffer of 16 batches.
+        shuffle = functools.partial(order.buffered, buffer=16 * share.batch_size)
+        return self.read(
+            "train", order.batch_positions(seed, index, share, self.examples("train"), shuffle)
+        )
+
     def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
         rows = super().read(split, positions)
         # The official workload normalises the raw 0-255 values with the constants for 0-1.

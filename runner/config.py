@@ -136,7 +136,9 @@ class RunConfig(Options, frozen=True):
     workload: str
     hparams: Point | None = None
     study: Natural = 0
+    """The number in the study folder's name."""
     trial: Count = 1
+    """The number in the trial folder's name."""
 
     def differences(self, other: "RunConfig") -> list[str]:
         """Name what differs from `other`, apart from what may change at a resume."""

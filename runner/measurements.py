@@ -110,7 +110,7 @@ class MetricsLogger:
         if preemption_count is not None:
             row["preemption_count"] = preemption_count
         self._waiting.append((self._progress.step, row))
-        done = self._progress.step - LAG
+        done = self._progress.step - 1 - LAG  # The newest step that has been waited for.
         if len(self._waiting) > _WAITING_ROWS and self._waiting[_WAITING_ROWS // 2][0] <= done:
             self.flush(until_step=done)
 

@@ -1,10 +1,11 @@
 """A folder on a disk or in a bucket; for a bucket, files are worked on in a local copy."""
 
 import os
+import re
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,18 @@ def settle(location: str, flag: str) -> str:
         return location
     path = urllib.parse.unquote(url.path) if is_remote(location) else location
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (links keep their names)
+
+
+def lasting(location: str) -> str:
+    """Move a settled path out of a Ray job's working folder, which goes when the job ends.
+
+    >>> lasting("/tmp/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/results") == str(
+    ...     Path.home() / "results"
+    ... )
+    True
+    """
+    inside = re.search(r"/runtime_resources/working_dir_files/[^/]+/?(.*)", location)
+    return str(Path.home() / inside[1]) if inside else location
 
 
 def join(location: str, *parts: str) -> str:
@@ -85,8 +98,8 @@ class Store:
     def push(self, name: str) -> None:
         """Store the file or folder that this process has written under `path`."""
 
-    def pull(self, name: str) -> None:
-        """Make the stored file or folder readable under `path`, if it exists."""
+    def pull(self, name: str, only: Collection[str] = ()) -> None:
+        """Make the stored file or folder readable under `path`; `only` names the files wanted."""
 
     def forget(self, name: str) -> None:
         """Drop a local copy, and keep what is stored."""
@@ -149,8 +162,10 @@ class Bucket(Store):
             with path.open("rb") as file, self._files.open_output_stream(key, None) as stream:
                 shutil.copyfileobj(file, stream, 1 << 24)
 
-    def pull(self, name: str) -> None:
+    def pull(self, name: str, only: Collection[str] = ()) -> None:
         for key in self._keys(name):
+            if only and key.rpartition("/")[2] not in only:
+                continue
             path = self.path / key.removeprefix(self._key("")).lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._files.open_input_stream(key, None) as stream, path.open("wb") as file:

@@ -2,13 +2,17 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from algoray.runner import storage
 from algoray.runner.errors import UsageError
 from algoray.scoring.versions import TARGETS
 
 REPORT_NAME = "report.html"
+_READ = ("result.json", "config.json", "hparams.json", "eval_measurements.csv")
 _TRIAL = re.compile(r"trial_\d", re.IGNORECASE)
 _WORKLOAD = re.compile(r"(.+?)(?:_(jax|pytorch))?")
 _LAYOUT = "<submission>/<study>/<workload>_<jax|pytorch>/trial_<k>/eval_measurements.csv"
@@ -118,3 +122,17 @@ def _submission(folder: Path, skipped: list[Skipped]) -> list[Place]:
                 skipped.append(Skipped(workload, "no trial folder"))
             places += [Place(name, study, *_split(workload), trial) for trial in trials]
     return places
+
+
+@contextmanager
+def local_root(location: str) -> Iterator[Path]:
+    """Yield the results as a folder; of a bucket, only what scoring reads is copied."""
+    if not storage.is_remote(location):
+        yield Path(location)
+        return
+    with storage.opened(storage.settle(location, "ROOT")) as store:
+        try:
+            store.pull("", only=_READ)
+        except OSError as error:
+            raise UsageError(f"Cannot read {location}: {error}. Check the bucket.") from None
+        yield store.path

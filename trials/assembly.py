@@ -21,7 +21,7 @@ from algoray.runner.hyperparameters import watched
 from algoray.runner.learner import Submission
 from algoray.runner.trainer import Hardware, Trainer
 from algoray.trainers import shard_mode
-from algoray.trials.layout import local_gpus
+from algoray.trials.layout import has_gpus
 from algoray.trials.plan import Plan, cannot_shard, check_batch, names_to_ask
 from algoray.trials.station import Station
 from algoray.workloads.common.workload import BaseWorkload
@@ -43,12 +43,9 @@ class Assembly:
 
 def hardware_of(plan: Plan, station: Station) -> Hardware:
     config, layout = plan.config, station.layout
-    gpu = layout.gpu and (not station.own_process or bool(local_gpus()))
+    gpu = layout.gpu and has_gpus()
     if layout.gpu and not gpu:
-        station.warn(
-            f"Ray granted GPUs on {station.node}, where nvidia-smi finds none: "
-            "training on its CPUs."
-        )
+        station.warn(f"Ray granted GPUs on {station.node}, which has none: training on its CPUs.")
     compiles = gpu if config.torch_compile is None else config.torch_compile
     caches = config.size == "tiny" if config.compile_cache is None else config.compile_cache
     return Hardware(
@@ -80,6 +77,8 @@ def assemble(plan: Plan, station: Station, source: Source, stack: ExitStack) -> 
     shard_mode.choose(config.shard)
     stack.callback(shard_mode.choose, "none")
     # A submission that uses these generators unseeded is repeatable, and alike on all ranks.
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
     random.seed(plan.seed)
     np.random.seed(plan.seed % 2**32)
     if bundle:

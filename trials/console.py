@@ -51,12 +51,17 @@ class Console:
         self._plan = plan
         self._live = live
         self._shown = time.monotonic()
+        self._lines = 0
         self._evaluated: float | None = None
 
     def say(self, text: str) -> None:
         say(self._live, text)
 
     def follow(self, report: Report, word: Word) -> None:
+        # The count starts again with each attempt.
+        if (new := report.lines_printed - self._lines) > 0:
+            self.say("\n".join(report.printed[-new:]))
+        self._lines = report.lines_printed
         if self._live:
             from rich.text import Text
 

@@ -78,6 +78,11 @@ def local_gpus() -> list[str]:
     return names[: sum(item.strip() not in ("", "-1") for item in visible.split(","))]
 
 
+def has_gpus() -> bool:
+    """Say whether there is a real GPU here; a container may have one and lack nvidia-smi."""
+    return Path("/dev/nvidiactl").exists() or bool(local_gpus())
+
+
 def this_machine() -> Node:
     gpus = local_gpus()
     return Node(local_cpus(), len(gpus), gpus[0] if gpus else None)

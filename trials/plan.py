@@ -154,7 +154,7 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
     return options.model_copy(
         update={
             "framework": framework,
-            "out": storage.settle(options.out, "--out"),
+            "out": storage.lasting(storage.settle(options.out, "--out")),
             "data_dir": storage.settle(options.data_dir or default_data_dir(), "--data-dir"),
             "local_cache": cache and storage.settle(cache, "--local-cache"),
         }

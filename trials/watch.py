@@ -35,7 +35,6 @@ class Watch:
         self.check: Callable[[], None] = lambda: None
         self._posted = self.word.dumps()
         self._warned: set[str] = set()
-        self._lines = 0
 
     @property
     def done(self) -> bool:
@@ -71,10 +70,6 @@ class Watch:
             for warning in (text for text in report.warnings if text not in self._warned):
                 self._warned.add(warning)
                 self.view.say(f"Warning: {warning}")
-        leader = self.reports[0]
-        if new := leader.lines_printed - self._lines:
-            self.view.say("\n".join(leader.printed[-new:]))
-            self._lines = leader.lines_printed
 
 
 class Launcher(Protocol):

@@ -72,7 +72,7 @@ def prepare(
         "skip_undecodable": skip_undecodable or None,
         "tokenizer": tokenizer and storage.settle(tokenizer, "--tokenizer"),
     }
-    location = storage.settle(data_dir or default_data_dir(), "--data-dir")
+    location = storage.lasting(storage.settle(data_dir or default_data_dir(), "--data-dir"))
     on_ray = functools.partial(on_ray_data, address, storage.is_remote(location))
     prepared = catalogue.prepare_in(
         location,

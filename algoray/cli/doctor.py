@@ -26,7 +26,7 @@ def doctor(*, json: Switch = False, **options: Any) -> None:
     """
     given = build_config(Options, options)
     places = {
-        "out": storage.settle(given.out, "--out"),
+        "out": storage.lasting(storage.settle(given.out, "--out")),
         "data_dir": storage.settle(given.data_dir or default_data_dir(), "--data-dir"),
     }
     with connected(given.address):

@@ -6,7 +6,7 @@ from typing import Literal
 
 
 def report(
-    root: Path,
+    root: str,
     *,
     out: Path | None = None,
     pdf: Path | None = None,
@@ -22,7 +22,7 @@ def report(
     Parameters
     ----------
     root
-        A folder of submissions, or one submission's folder.
+        A folder of submissions, or one submission's folder; or an s3:// or gs:// URI of the first.
     out
         The HTML file, or a folder for it; by default report.html in ROOT.
     pdf
@@ -40,21 +40,27 @@ def report(
     studies
         Studies expected of each workload, as for `score`.
     """
+    from algoray.scoring.layout import local_root
     from algoray.scoring.report import write_report
     from algoray.scoring.scoreboard import score_folder
 
-    board = score_folder(
-        root,
-        benchmark=benchmark,
-        ruleset=ruleset,
-        method=method,
-        against=against,
-        reference=reference,
-        studies=studies,
-    )
-    for warning in board.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
-    page, *figures = write_report(board, (out or root).expanduser(), pdf and pdf.expanduser())
-    print(f"Wrote {page}")
-    if figures:
-        print(f"Wrote {len(figures)} PDF figures to {pdf}")
+    with local_root(root) as folder:
+        board = score_folder(
+            folder,
+            benchmark=benchmark,
+            ruleset=ruleset,
+            method=method,
+            against=against,
+            reference=reference,
+            studies=studies,
+        )
+        for warning in board.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
+        page, *figures = write_report(
+            board,
+            (out or Path("." if "://" in root else root)).expanduser(),
+            pdf and pdf.expanduser(),
+        )
+        print(f"Wrote {page}")
+        if figures:
+            print(f"Wrote {len(figures)} PDF figures to {pdf}")

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 
 def score(
-    root: Path,
+    root: str,
     *,
     benchmark: Literal["0.5", "0.6", "1.0"] | None = None,
     ruleset: Literal["external", "self"] | None = None,
@@ -24,7 +24,7 @@ def score(
     Parameters
     ----------
     root
-        A folder of submissions, or one submission's folder.
+        A folder of submissions, or one submission's folder; or an s3:// or gs:// URI of the first.
     benchmark
         The version whose workloads and budgets apply: 1.0, unless the logs are plainly of 0.5.
     ruleset
@@ -43,27 +43,29 @@ def score(
         Print JSON instead of tables.
     """
     from algoray.runner.files import strict_json
+    from algoray.scoring.layout import local_root
     from algoray.scoring.official_tables import write_tables
     from algoray.scoring.scoreboard import score_folder
 
-    board = score_folder(
-        root,
-        benchmark=benchmark,
-        ruleset=ruleset,
-        method=method,
-        against=against,
-        reference=reference,
-        studies=studies,
-    )
-    written = write_tables(board, out.expanduser()) if out else []
-    if json:
-        sys.stdout.write(strict_json(board.as_dict()))
-        for warning in board.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
-        return
+    with local_root(root) as folder:
+        board = score_folder(
+            folder,
+            benchmark=benchmark,
+            ruleset=ruleset,
+            method=method,
+            against=against,
+            reference=reference,
+            studies=studies,
+        )
+        written = write_tables(board, out.expanduser()) if out else []
+        if json:
+            sys.stdout.write(strict_json(board.as_dict()))
+            for warning in board.warnings:
+                print(f"Warning: {warning}", file=sys.stderr)
+            return
 
-    from algoray.scoring.console import print_scoreboard
+        from algoray.scoring.console import print_scoreboard
 
-    print_scoreboard(board)
-    if written:
-        print(f"Wrote {len(written)} CSV files to {out}.")
+        print_scoreboard(board)
+        if written:
+            print(f"Wrote {len(written)} CSV files to {out}.")

@@ -42,7 +42,7 @@ def submission_runner(arguments: Sequence[str]) -> None:
     name = (
         flags["experiment_name"] + time.strftime("-%Y-%m-%d-%H-%M-%S") * flags["append_timestamp"]
     )
-    root = storage.settle(flags["experiment_dir"], "--experiment_dir")
+    root = storage.lasting(storage.settle(flags["experiment_dir"], "--experiment_dir"))
     parts = *filter(None, name.split("/")), f"{flags['workload']}_{flags['framework']}"
     location = storage.join(root, *parts)
     plans = [_plan(flags, ours, location, index, point) for index, point in _points(flags)]

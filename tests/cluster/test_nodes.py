@@ -99,6 +99,13 @@ def test_storage_that_is_not_shared_fails_before_the_first_step_naming_the_node(
 
 
 @pytest.mark.slow
+def test_a_fixed_cluster_that_is_too_small_fails_at_once(nodes):
+    flags = f"--address {address(1)}:6379 --workers 8 --out {nodes.root}/out"
+    printed = finish(nodes.popen("algoray", "run", "digits", *flags.split()), succeeds=False)
+    assert "8 workers" in printed and "only 4 CPUs on 2 nodes" in printed
+
+
+@pytest.mark.slow
 def test_tiny_imagenet_is_prepared_on_the_cluster_and_trains_from_each_nodes_cache(
     nodes, home, tmp_path
 ):

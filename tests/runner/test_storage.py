@@ -1,5 +1,6 @@
 """Results and data in a bucket, against an S3 server on loopback."""
 
+import json
 import secrets
 import shutil
 import socket
@@ -61,7 +62,9 @@ def bucket(tmp_path_factory):
 
 
 @pytest.mark.parametrize("framework", ["jax", "pytorch"])
-def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(framework, bucket, tmp_path):
+def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
+    framework, bucket, tmp_path, capsys
+):
     path = submission(tmp_path, framework, fault(KILL, 8, on_rank=1))
     options = {"submission": path, "shard": "full", "eval_period": 1e-6, **steps(12)}
     out = storage.join(bucket, "my results")
@@ -75,6 +78,8 @@ def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(framework, buc
             row.split(",")[-1] for row in store.read("eval_measurements.csv").decode().split()
         ]
     assert len(counts) == len((Path(unbroken.folder) / "eval_measurements.csv").read_text().split())
+    dispatch(["score", out, "--json"])
+    assert "digits" in json.loads(capsys.readouterr().out)["times"]["mine"]
     with pytest.raises(UsageError, match="--overwrite"):
         train("digits", framework, out, 2, **options)
 

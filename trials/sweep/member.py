@@ -25,10 +25,8 @@ class Relay:
     said: list[str] = field(default_factory=list)
 
     def say(self, text: str) -> None:
-        # What a submission prints stays in its trial's log.
-        if text.startswith(("Warning", "Waiting")) or "Restarting (" in text:
-            self.said.append(text)
-            self.board.post(f"{self.key}/said", json.dumps(self.said))
+        self.said.append(text)
+        self.board.post(f"{self.key}/said", json.dumps(self.said))
 
     def follow(self, report: Report, word: Word) -> None:
         self.board.post(f"{self.key}/report", replace(report, printed=[]).dumps())
