@@ -60,11 +60,13 @@ def _text(path: Path) -> str:
 
 def _listed(index: Path) -> Iterator[Utterance]:
     folder = index.with_suffix("")
-    rows = csv.reader(io.StringIO(_text(index), newline=""))
+    # No id holds the separators that spreadsheets put for commas.
+    text = _text(index).replace(";", ",").replace("\t", ",")
+    rows = csv.reader(io.StringIO(text, newline=""))
     header = [name.strip().lower() for name in next(rows, [])]
     if "id" not in header:
         raise UsageError(
-            f"{index}, line 1: it has no column 'id' between commas. Copy the file again from "
+            f"{index}, line 1: it has no column 'id'. Copy the file again from "
             "the officially prepared folder."
         )
     column = header.index("id")

@@ -71,7 +71,8 @@ class PairSource(RowSource):
         )
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        train, batch = self._splits["train"], {}
+        train = self._splits["train"]
+        batch: Batch = {}
         start = index * share.batch_size + share.rows.start
         pairs, bounds = self._stream(seed).rows(start, share.size)
         for key, known in zip(SIDES, train.known_2N, strict=True):

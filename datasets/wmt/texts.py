@@ -65,7 +65,8 @@ class Parallel:
                     short, long = (first, second) if german is None else (second, first)
                     raise UsageError(
                         f"{short.name} ends after line {mark.line:,}, but {long.name} goes on, "
-                        "so their lines do not pair up. Get both files again."
+                        "so their lines do not pair up. Get both files again; a carriage return "
+                        "alone ends no line."
                     )
                 yield mark, german[0], english[0]
                 mark = Mark(mark.line + 1, german[1], english[1])

@@ -111,7 +111,7 @@ def test_every_form_gives_the_same_utterances(tmp_path, request, monkeypatch, fo
 def test_files_are_read_as_people_save_them(tmp_path, request, form, encoding):
     folder = request.getfixturevalue(form)
     for path in [*folder.rglob("*.trans.txt"), *folder.glob("*.csv")]:
-        path.write_text(path.read_text() + "\n", encoding, newline="\r\n")
+        path.write_text(path.read_text().replace(",", ";") + "\n", encoding, newline="\r\n")
         path.with_name(f"._{path.name}").write_bytes(b"\0\xff")
     for path in list(folder.rglob("*.flac")):
         path.rename(path.with_suffix(".FLAC"))

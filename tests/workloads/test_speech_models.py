@@ -90,7 +90,7 @@ class TinySpeech(Tiny):
         *(pytest.param(name, marks=pytest.mark.release) for name in VARIANTS),
     ],
 )
-def test_the_speech_models_are_the_official_ones(name, framework, monkeypatch):
+def test_speech_is_the_official_model(name, framework, monkeypatch):
     plain = functools.partial(algoray.load_workload, use_specaug=False)
     monkeypatch.setattr(algoray, "load_workload", plain)
     check_parity(name, framework)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from algoray.datasets.librispeech.preparing import CLASSES
@@ -50,7 +51,7 @@ class MultiHeadDotProductAttention(Layer):
         query, key, value = (project(heads, name=name)(x) for name in ("query", "key", "value"))
         scores = jnp.einsum("bqhe,bkhe->bhqk", QueryScaler()(query) * heads[1] ** -0.5, key)
         seen_B1TT = (real_BT1 * real_BT1.swapaxes(1, 2))[:, None] > 0
-        weights = jax.nn.softmax(jnp.where(seen_B1TT, scores, jnp.finfo(scores.dtype).min))
+        weights = jax.nn.softmax(jnp.where(seen_B1TT, scores, np.finfo(np.float32).min))
         mixed = jnp.einsum("bhqk,bkhe->bqhe", weights, value) * sizes.attention_temperature
         return project(sizes.width, (-2, -1), name="out")(mixed)
 

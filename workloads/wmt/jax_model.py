@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from algoray.runner.data import Batch
@@ -61,7 +62,7 @@ class Attention(_Layer):
         keys_BHTE, values_BHTE = memory
         queries_BQHE = self.query(x_BQD) * self.run.sizes.score_scale
         scores = jnp.einsum("bqhe,bhte->bhqt", queries_BQHE, keys_BHTE).astype(jnp.float32)
-        weights = jax.nn.softmax(jnp.where(seen_B1QT, scores, jnp.finfo(jnp.float32).min))
+        weights = jax.nn.softmax(jnp.where(seen_B1QT, scores, np.finfo(np.float32).min))
         return self.out(jnp.einsum("bhqt,bhte->bqhe", weights.astype(self.run.dtype), values_BHTE))
 
 

@@ -75,7 +75,7 @@ class Bleu:
         return tally
 
     def report(self, tallies: Sequence[Any]) -> dict[str, float]:
-        total = {key: sum(tally[key] for tally in tallies) for key in tallies[0]}
+        total: dict[str, Any] = {key: sum(tally[key] for tally in tallies) for key in tallies[0]}
         return {
             "accuracy": total["correct"] / total["tokens"],
             "loss": total["loss"] / total["tokens"],
