@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from algoray.compat.patches import patched
 
@@ -31,10 +32,18 @@ def chatter_to(log: Path | None) -> Iterator[None]:
         with suppress(OSError):
             handler.handle(record)
 
+    from ray._private import worker
+
     with (
         closing(handler),
         patched(logging.Logger, "callHandlers", divert),
+        patched(worker, "print_to_stdstream", _log_notice),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", module=r"ray(\..*)?$")
         yield
+
+
+def _log_notice(notice: dict[str, Any], ignore_prefix: bool = False) -> None:
+    """Take what the cluster sends, such as word of a dead worker, which Ray would print."""
+    logging.getLogger("ray").warning("\n".join(notice["lines"]))

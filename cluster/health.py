@@ -1,6 +1,8 @@
 """Telling a frozen worker from a busy one, and noticing nodes that are about to go."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -8,28 +10,35 @@ import ray
 
 from algoray.cluster import nodes
 from algoray.runner.errors import WorkerLostError
+from algoray.trials.board import Report
 from algoray.trials.watch import Watch
 
-# A silent worker is looked at from outside, for this long.
-_LOOK_S = 1.0
+_GLANCES = 20
+_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _NODES_EVERY_S = 1.0
 # Long enough to install a submission's requirements.
 _START_S = 1200.0
 
 
 def _computes(pid: int) -> bool:
-    """Say whether the process is at work; one that is not is killed, so that it never wakes."""
-    try:
-        process = psutil.Process(pid)
-        before = sum(process.cpu_times()[:2])
-        time.sleep(_LOOK_S)
-        stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        if not stopped and sum(process.cpu_times()[:2]) - before > _LOOK_S / 20:
-            return True
-        process.kill()
-    except psutil.NoSuchProcess:
-        pass
-    return False
+    """Say whether one of the process's threads is at work, or waiting for a core or a disk."""
+    at_work = 0
+    for _ in range(_GLANCES):
+        with suppress(psutil.NoSuchProcess):
+            threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
+            at_work += any(thread.status() in _AT_WORK for thread in threads)
+        time.sleep(0.05)
+    return at_work > _GLANCES // 2
+
+
+def _kill(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).kill()
+
+
+def _on_node_of(report: Report, function: Callable[[int], Any]) -> Any:
+    there: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": report.node_id}}
+    return ray.remote(function).options(**there).remote(report.pid)
 
 
 class Health:
@@ -61,8 +70,7 @@ class Health:
     def _look(self, rank: int, now: float) -> None:
         report = self._watch.reports[rank]
         if rank not in self._looks:
-            there: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": report.node_id}}
-            self._looks[rank] = ray.remote(_computes).options(**there).remote(report.pid), now
+            self._looks[rank] = _on_node_of(report, _computes), now
         look, asked = self._looks[rank]
         ready, _ = ray.wait([look], timeout=0)
         if not ready and now - asked < max(self._limit_s, 20):
@@ -72,6 +80,8 @@ class Health:
         except ray.exceptions.RayError:
             busy = False
         if not busy:
+            if ready:  # A stopped process would hold its GPU for ever.
+                ray.wait([_on_node_of(report, _kill)], timeout=10)
             raise WorkerLostError(
                 f"Worker {rank} on {report.host} is frozen or cut off: it has been silent for over "
                 f"{self._limit_s:g} s (--frozen-after)."

@@ -55,6 +55,8 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
         )
     torch_mesh.use(torch.device("cuda", seat.gpu_index) if hardware.gpu else torch.device("cpu"))
     _choose_kernels(hardware)
+    # A process group puts its rank before each line of a traceback, also in a user's own process.
+    cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
     if peers.workers > 1:
         _join(hardware, peers)
     torch_mesh.ensure_group()

@@ -25,7 +25,8 @@ def explain(error: BaseException) -> AlgorayError:
     if isinstance(error, AlgorayError):
         return error
     if isinstance(error, RuntimeError | ValueError) and _CUT_OFF.search(str(error)):
-        return WorkerLostError(f"A collective failed: {str(error).splitlines()[0][:300]}")
+        traceback.print_exception(error)  # For the worker's log.
+        return WorkerLostError("A worker died or was cut off during a collective.")
     text = _traceback(error)
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return TrialError(f"{text}\n{OUT_OF_MEMORY}")
