@@ -1,0 +1,72 @@
+"""What released versions stored must open whole. Never change the samples; add a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import algoray
+from algoray.datasets.mnist import Mnist
+from algoray.runner.data import Share
+from algoray.runner.errors import UsageError
+from algoray.scoring.scoreboard import score_folder
+from tests.launch import interrupted, train
+
+SAMPLES = Path(__file__).parent / "v1"
+
+
+@pytest.fixture
+def v1(tmp_path):
+    return shutil.copytree(SAMPLES, tmp_path / "v1")
+
+
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+@pytest.mark.parametrize("shard", ["none", "full"])
+def test_results_open_and_checkpoints_resume(framework, shard, v1):
+    trial = v1 / f"results/{shard}/study_0/digits_{framework}/trial_1"
+    stored = algoray.Result.read(trial)
+    assert json.loads((trial / "result.json").read_text()).items() <= stored.model_dump().items()
+    assert not any(b"algoray" in file.read_bytes() for file in trial.glob("checkpoint_*/*.bin"))
+    interrupted(stored.model_copy(update={"folder": str(trial)}), after_step=4)
+    places = {"out": v1 / "results", "data_dir": None, "workers": 1, "resume": True}
+    resumed = train(**stored.config | places)
+    assert resumed.preemption_count == 1
+    assert resumed.metrics["test/loss"] == pytest.approx(stored.metrics["test/loss"], abs=1e-5)
+
+
+def test_a_sweep_is_found_finished_and_scores(v1):
+    options = {"studies": 1, "trials": 1, "ruleset": "external", "keep_checkpoints": 0}
+    found = algoray.sweep(
+        "digits", "pytorch", out=v1 / "swept", resume=True, in_process=True, **options
+    )
+    (trial,) = found.trials
+    assert trial.folder.startswith("swept/") and trial.status == "reached"
+    assert score_folder(v1 / "swept").as_dict()["times"] == {
+        "nadamw": {"digits": trial.time_to_target_s}
+    }
+
+
+def test_a_data_cache_opens(v1):
+    source = Mnist().open(v1 / "data")
+    (batch,) = source.eval_batches("test", 0, Share(6))
+    assert batch["targets"].tolist() == [8, 1, 9, 3, 0, 0] and batch["inputs"].shape == (
+        6,
+        28,
+        28,
+        1,
+    )
+
+
+@pytest.mark.parametrize("file", ["result.json", "config.json", "checkpoint_4/manifest.json"])
+def test_a_newer_format_is_refused_and_left_alone(file, v1):
+    trial = v1 / "results/none/study_0/digits_pytorch/trial_1"
+    config = algoray.Result.read(trial).config | {"out": v1 / "results", "resume": True}
+    if file != "result.json":
+        (trial / "result.json").unlink()
+    (trial / file).write_text(
+        json.dumps(json.loads((trial / file).read_text()) | {"format_version": 2})
+    )
+    with pytest.raises(UsageError, match="Upgrade algoray"):
+        train(**config)
+    assert (trial / file).exists()
