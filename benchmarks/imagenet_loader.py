@@ -5,14 +5,17 @@ process. Each side is timed at its best worker count, and the sides take turns.
 """
 
 import argparse
+import contextlib
 import functools
+import itertools
 import json
 import statistics
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from imagenet_images import add_source, repeated
@@ -22,12 +25,36 @@ from algoray.cluster.feed import on_ray_data
 from algoray.datasets.imagenet.preparing import IMAGENET
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
+from algoray.trials.layout import local_cpus
 from algoray.trials.loader_rates import batches_per_s
 from algoray.trials.loaders import Loaders
 from algoray.workloads.registry import find_facts
 
 
-def official(tree: Path, batch_size: int, seconds: float, workers: int) -> float:
+class Timing(NamedTuple):
+    images_per_s: float
+    # Of all processes, Ray's own included. Other load on the machine disturbs it far less.
+    cpu_ms_per_image: float
+
+
+def cpu_s() -> dict[int, float]:
+    used = {}
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            used[process.pid] = sum(process.cpu_times()[:2])
+    return used
+
+
+def drain(batches: Iterator[object], batch_size: int, workers: int, seconds: float) -> Timing:
+    for _ in range(2 * workers):
+        next(batches)
+    drawn, before = itertools.count(), cpu_s()
+    rate = batches_per_s(zip(batches, drawn, strict=False), workers, seconds)
+    used_s = sum(now - before.get(pid, 0) for pid, now in cpu_s().items())
+    return Timing(batch_size * rate, 1e3 * used_s / (batch_size * next(drawn)))
+
+
+def official(tree: Path, batch_size: int, seconds: float, workers: int) -> Timing:
     from torch.utils.data import DataLoader, RandomSampler
     from torchvision import datasets, transforms
 
@@ -42,34 +69,38 @@ def official(tree: Path, batch_size: int, seconds: float, workers: int) -> float
     sampler = RandomSampler(folder, num_samples=10**9)
     with warnings.catch_warnings(action="ignore"):  # Of more workers than cores.
         batches = iter(DataLoader(folder, batch_size, sampler=sampler, num_workers=workers))
-    return batch_size * batches_per_s(batches, workers, seconds)
+    return drain(batches, batch_size, workers, seconds)
 
 
-def ours(data_dir: Path, batch_size: int, seconds: float, workers: int) -> float:
+def ours(data_dir: Path, batch_size: int, seconds: float, workers: int) -> Timing:
     reopen = functools.partial(find_facts("imagenet_resnet").dataset.open, data_dir)
     with Loaders(
         reopen, reopen().fingerprint, 0, Share(batch_size), 0, workers, on_ray_data
     ) as fed:
-        return batch_size * batches_per_s(fed, workers, seconds)
+        return drain(fed, batch_size, workers, seconds)
 
 
-def compare(sides: dict[str, Callable[[int], float]], rounds: int) -> dict[str, object]:
-    def timed(name: str, workers: int) -> float:
-        rate = sides[name](workers)
-        print(f"{name}, {workers} workers: {rate:,.0f} images/s", file=sys.stderr)
-        return rate
+def compare(
+    sides: dict[str, Callable[[int], Timing]], counts: list[int], rounds: int
+) -> dict[str, object]:
+    def timed(name: str, workers: int) -> Timing:
+        timing = sides[name](workers)
+        print(f"{name}, {workers} workers: {timing.images_per_s:,.0f} images/s", file=sys.stderr)
+        return timing
 
-    cores = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count()
-    counts = sorted({max(cores // 2, 1), cores, cores + 1, 2 * cores})
-    best = {name: max(counts, key=functools.partial(timed, name)) for name in sides}
+    best = dict.fromkeys(sides, counts[0])
+    if len(counts) > 1:
+        best = {name: max(counts, key=functools.partial(timed, name)) for name in sides}
     turns = [{name: timed(name, best[name]) for name in sides} for _ in range(rounds)]
-    figures: dict[str, object] = {"cores": cores, "workers": best}
-    figures["images_per_s"] = {
-        name: round(statistics.median(turn[name] for turn in turns)) for name in sides
-    }
+    figures: dict[str, object] = {"cores": local_cpus(), "workers": best}
+    for k, field in enumerate(Timing._fields):
+        figures[field] = {
+            name: round(statistics.median(turn[name][k] for turn in turns), 2) for name in sides
+        }
     for name in ("jpeg", "decoded"):
-        ratios = [round(turn[name] / turn["torchvision"], 2) for turn in turns]
-        figures |= {f"{name}_speedup": statistics.median(ratios), f"{name}_rounds": ratios}
+        ratios = [turn[name].images_per_s / turn["torchvision"].images_per_s for turn in turns]
+        figures[f"{name}_speedup"] = round(statistics.median(ratios), 2)
+        figures[f"{name}_rounds"] = [round(ratio, 2) for ratio in ratios]
     return figures
 
 
@@ -80,6 +111,9 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--seconds", type=float, default=3.0, help="the length of one timing")
     parser.add_argument("--rounds", type=int, default=5)
+    cores = local_cpus()
+    counts = sorted({max(cores // 2, 1), cores, cores + 1, 2 * cores})
+    parser.add_argument("--workers", type=int, nargs="+", default=counts, help="the counts to try")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -90,7 +124,7 @@ def main() -> None:
             prepare(IMAGENET, work / cache, tree, {"cache": cache})
             sides[cache] = functools.partial(ours, work / cache, *how)
         with connected(None):
-            figures = compare(sides, given.rounds)
+            figures = compare(sides, given.workers, given.rounds)
     lines = (f"{name}: {value}" for name, value in figures.items())
     print(json.dumps(figures, indent=2) if given.json else "\n".join(lines))
 

@@ -36,6 +36,7 @@ class StepTime:
     steps: int
     batch_size: int
     devices: list[str]
+    peak_device_bytes: int | None
 
 
 def time_steps(
@@ -77,8 +78,7 @@ def time_steps(
             step_s = mean_s(more)
         steps = max(affordable(length.steps, step_s), 1)
         step_s = mean_s(steps)
-        waits, names = zip(
-            *peers.gather((progress.data_wait_s, trainer.device_names())), strict=True
-        )
-        devices = list(itertools.chain(*names))
-        return StepTime(step_s, max(waits) / steps, steps, parts.share.batch_size, devices)
+        mine = progress.data_wait_s, trainer.device_names(), trainer.peak_device_bytes() or 0
+        waits, names, peaks = zip(*peers.gather(mine), strict=True)
+        devices, batch_size = list(itertools.chain(*names)), parts.share.batch_size
+        return StepTime(step_s, max(waits) / steps, steps, batch_size, devices, max(peaks) or None)
