@@ -89,7 +89,8 @@ class JaxCodec:
         import orbax.checkpoint as orbax
 
         arrays = {str(i): array for i, array in enumerate(self._sharded)}
-        folder.mkdir(exist_ok=True)
+        # Orbax would wait for rank 0 to make the inner folder, which a bucket's ranks never see.
+        (folder / "array_metadatas").mkdir(parents=True, exist_ok=True)
         try:
             _handler().save(_orbax_path(folder), args=orbax.args.PyTreeSave(arrays))
         except ValueError as error:  # How Orbax's storage layer reports a failed write.

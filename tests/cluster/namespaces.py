@@ -45,16 +45,31 @@ class Nodes:
             "TMPDIR": str(self.private),
         }
 
-    def wire(self, nodes):
+    def make(self, nodes):
         for node in (0, *nodes):
             _ip("netns", "add", f"{self._name}{node}")
             self._made.append(f"{self._name}{node}")
+
+    def wire(self, nodes):
         switch = "-n", self._made[0], "link"
-        _ip(*switch, "add", "br", "up", "type", "bridge")
+        _ip(*switch, "add", "name", "br0", "type", "bridge")
+        _ip(*switch, "set", "dev", "br0", "up")
         for node, space in zip(nodes, self._made[1:], strict=True):
             (self.root / f"n{node}").mkdir()
-            _ip(*switch, "add", f"to{node}", "type", "veth", "peer", "eth0", "netns", space)
-            _ip(*switch, "set", f"to{node}", "master", "br", "up")
+            _ip(
+                *switch,
+                "add",
+                "name",
+                f"to{node}",
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "eth0",
+                "netns",
+                space,
+            )
+            _ip(*switch, "set", "dev", f"to{node}", "master", "br0", "up")
             _ip("-n", space, "address", "add", f"{address(node)}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 _ip("-n", space, "link", "set", link, "up")
@@ -95,8 +110,8 @@ class Nodes:
         process.wait()
 
     def link(self, node, state):
-        """Plug the node in ("master br") or pull its cable ("nomaster")."""
-        _ip("-n", self._made[0], "link", "set", f"to{node}", *state.split())
+        """Plug the node in ("master br0") or pull its cable ("nomaster")."""
+        _ip("-n", self._made[0], "link", "set", "dev", f"to{node}", *state.split())
 
     def processes(self, node):
         """Return the command lines of all that runs on the node."""
@@ -136,10 +151,11 @@ def three_nodes():
     nodes = Nodes(root)
     try:
         try:
-            nodes.wire([HEAD, 2, 3])
+            nodes.make([HEAD, 2, 3])
         except (OSError, subprocess.CalledProcessError):
             yield None
             return
+        nodes.wire([HEAD, 2, 3])
         for node, cpus in ((HEAD, 0), (2, 2), (3, 2)):
             nodes.start(node, cpus)
         yield nodes

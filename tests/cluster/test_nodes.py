@@ -200,7 +200,7 @@ def test_a_link_cut_and_restored(framework, nodes, home, tmp_path):
     def cut(node):
         nodes.link(node, "nomaster")
         time.sleep(9)
-        nodes.link(node, "master br")
+        nodes.link(node, "master br0")
 
     harmed(nodes, home, tmp_path, framework, "--nodes 2", cut)
 

@@ -67,7 +67,7 @@ def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
 ):
     path = submission(tmp_path, framework, fault(KILL, 8, on_rank=1))
     options = {"submission": path, "shard": "full", "eval_period": 1e-6, **steps(12)}
-    out = storage.join(bucket, "my results")
+    out = storage.join(bucket, f"my {framework} results")
     result = train("digits", framework, out, 2, max_restarts=1, **options)
     unbroken = train("digits", framework, tmp_path, 2, **options)
     assert (result.weights_digest, result.preemption_count) == (unbroken.weights_digest, 1)
