@@ -18,6 +18,8 @@ _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _NODES_EVERY_S = 1.0
 # Long enough to install a submission's requirements.
 _START_S = 1200.0
+# On the clock; far more than any compilation takes.
+_STEP_S = 3600.0
 
 
 def _computes(pid: int) -> bool:
@@ -50,6 +52,7 @@ class Health:
         self._excused = [0.0] * watch.layout.workers
         self._looks: dict[int, tuple[Any, float]] = {}
         self._nodes_checked = 0.0
+        self._step, self._step_began_s = -1, 0.0
         self._began = time.monotonic()
 
     def check(self) -> None:
@@ -62,10 +65,20 @@ class Health:
                 self._look(rank, now)
             else:
                 self._looks.pop(rank, None)
+        self._check_progress(watch.reports[0])
         if now - self._nodes_checked > _NODES_EVERY_S:
             self._nodes_checked = now
             if not watch.word.suspend and nodes.draining() & {r.node_id for r in watch.reports}:
                 watch.word.suspend = watch.draining = True
+
+    def _check_progress(self, leader: Report) -> None:
+        """Notice a step that hangs, as in a collective, while its process goes on reporting."""
+        if leader.step != self._step:
+            self._step, self._step_began_s = leader.step, leader.clock_s
+        elif leader.clock_s - self._step_began_s > (limit_s := max(_STEP_S, self._limit_s)):
+            raise WorkerLostError(
+                f"Step {leader.step} has hung for {limit_s:g} s (--frozen-after)."
+            )
 
     def _look(self, rank: int, now: float) -> None:
         report = self._watch.reports[rank]

@@ -8,11 +8,11 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from algoray.runner.config import QUEUE_S, WAIT_S
 from algoray.runner.errors import UsageError
 from algoray.trials.layout import Layout, Node
 from algoray.trials.watch import TICK_S, Watch
 
-WAIT_S = 1800.0
 _ACCELERATOR = "accelerator_type:"
 # An autoscaler's "no limit" is taken as this many nodes.
 _MOST_NODES = 256
@@ -85,8 +85,9 @@ def reserved(watch: Watch, wait_s: float | None) -> Iterator[PlacementGroup]:
                     "fewer, or raise --wait-for-nodes."
                 )
             if waited_s > next_word_s:
-                watch.view.say(f"Waiting up to {limit_s:g} s for {layout}; {state}.")
-                next_word_s += 60
+                limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
+                watch.view.say(f"Waiting{limit} for {layout}; {state}.")
+                next_word_s = 2 * next_word_s + 60
         yield group
     finally:
         ray.util.remove_placement_group(group)

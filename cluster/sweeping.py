@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from algoray.cluster.running import LOG, check_here, launcher_for, to_install, trains_here
+from algoray.runner.config import WAIT_S
+from algoray.runner.errors import WorkerLostError
 from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.trials import interrupts
 from algoray.trials.console import live_display
@@ -52,6 +54,11 @@ def run_sweep(config: SweepConfig, *, quiet: bool = False) -> SweepResult:
             _execute(conductor, launcher, layout, at_once)
             if signals.number:
                 raise interrupts.Interrupted(signals.number)
+            if conductor.starved:
+                raise WorkerLostError(
+                    f"No trial could get {layout} within {config.wait_for_nodes or WAIT_S:g} s "
+                    "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
+                )
     return summarise(slots, _gpus(config))
 
 

@@ -11,7 +11,7 @@ from ray import tune
 from algoray.cluster.running import plan_trial, to_install
 from algoray.cluster.train import OnRay
 from algoray.cluster.tuning import beside_the_driver
-from algoray.runner.config import RunConfig
+from algoray.runner.config import QUEUE_S, RunConfig
 from algoray.runner.errors import UsageError
 from algoray.runner.hyperparameters import check_point
 from algoray.trials import folder
@@ -19,9 +19,6 @@ from algoray.trials.board import Report, Word
 from algoray.trials.interrupts import Interrupts
 from algoray.trials.plan import Plan, make_plan
 from algoray.trials.supervision import lay_out, record_ending, supervise
-
-# Tune does not count the workers, so it may start more trials than fit; they queue.
-_QUEUE_S = 365 * 86_400.0
 
 
 class _Reporter:
@@ -62,7 +59,8 @@ def make_trainable(config: RunConfig) -> Callable[[dict[str, Any]], Any]:
         plan = dataclasses.replace(plan, departures=("search: a Tuner of the user's",))
         launcher = OnRay(requirements)
         layout = dataclasses.replace(lay_out(plan, launcher.nodes()), threads=1)
-        plan = plan.changed(wait_for_nodes=config.wait_for_nodes or _QUEUE_S)
+        # Tune does not count the workers, so it may start more trials than fit.
+        plan = plan.changed(wait_for_nodes=config.wait_for_nodes or QUEUE_S)
         with folder.claimed(plan.folder) as claim:
             plan, result = folder.admit(plan, claim.store)
             view = _Reporter(plan, claim)

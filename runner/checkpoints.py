@@ -77,6 +77,7 @@ class Checkpoints:
     fixtures: Mapping[str, Any]
     data_fingerprint: str
     devices: int
+    batch_size: int
     warn: Callable[[str], None]
     # Each evaluation is turned into text once, or checkpoints would get ever slower.
     _rows: list[str] = field(default_factory=list)
@@ -122,6 +123,7 @@ class Checkpoints:
         return {
             "data": self.data_fingerprint,
             "devices": self.devices,
+            "batch_size": self.batch_size,
             "ranks": [dict(zip(("outline", "shared", "own"), r, strict=True)) for r in ranks],
             "index": index,
         }
@@ -201,6 +203,11 @@ class Checkpoints:
             raise UsageError(
                 f"Cannot resume: the data has changed (fingerprint {contents['data']}, now "
                 f"{self.data_fingerprint}). Give the --data-dir of the first attempt."
+            )
+        if contents["batch_size"] != self.batch_size:
+            raise UsageError(
+                f"Cannot resume: get_batch_size gave {contents['batch_size']}, and now gives "
+                f"{self.batch_size}. Use {contents['devices']} devices, as before."
             )
         ranks: list[Mapping[str, str]] = contents["ranks"]
         if (len(ranks), contents["devices"]) == (self.peers.workers, self.devices):

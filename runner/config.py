@@ -31,6 +31,11 @@ Seed = Annotated[int, _Number, Field(ge=-(2**63), lt=2**63)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 
+# How long to wait for nodes by default, and for a trial that queues behind its siblings.
+WAIT_S = 1800.0
+QUEUE_S = 365 * 86_400.0
+
+
 def cache_home() -> Path:
     """Return the folder for what algoray keeps between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "algoray"

@@ -61,7 +61,6 @@ class Kernels:
     compile_model: bool = False
     compile_loss: bool = False
     cudnn_benchmark: bool = True
-    math_attention_only: bool = False
     expandable_segments: bool = False
     jax_memory_fraction: float | None = None
     # Ours, for CPUs: on very small matrices, threads cost more than they gain.

@@ -20,4 +20,6 @@ class Progress:
     evaluations: list[Row] = field(default_factory=list)
     # Rows in `measurements.csv`; a resume drops what was written after them.
     rows_logged: int = 0
+    # Those of all attempts so far, since the hardware may change at a resume.
+    departures: list[str] = field(default_factory=list)
     ending: Ending | None = None

@@ -67,10 +67,6 @@ def _choose_kernels(hardware: Hardware) -> None:
     torch.set_float32_matmul_precision("highest" if exact else "high")
     torch.backends.cudnn.allow_tf32 = not exact
     torch.backends.cudnn.benchmark = hardware.kernels.cudnn_benchmark
-    fused = not (hardware.gpu and hardware.kernels.math_attention_only)
-    torch.backends.cuda.enable_flash_sdp(fused)
-    torch.backends.cuda.enable_mem_efficient_sdp(fused)
-    torch.backends.cuda.enable_cudnn_sdp(fused)
     torch.set_num_threads(hardware.threads)
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()  # Code compiled by an earlier trial in this process.

@@ -27,7 +27,7 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
     schedule, target = plan.schedule, plan.facts.target
     hit = schedule.first_hit(progress.evaluations)
     status = {None: "failed", "diverged": "diverged", "pruned": "pruned"}.get(progress.ending)
-    found = [*more.pop("departures", ()), *departures.of_plan(plan)]
+    found = dict.fromkeys([*progress.departures, *departures.of_plan(plan)])
     return Result(
         status="reached" if hit and progress.ending else status or "missed",  # type: ignore[arg-type]
         ended_by=progress.ending or "error",

@@ -33,6 +33,8 @@ from algoray.trials.sources import open_source
 from algoray.trials.station import Station
 
 _TRACES = "traces"
+# Said early, since the last word on it comes only after the whole budget.
+_UNREAD_SO_FAR = "The first step has not read these hyperparameters: "
 
 
 def train(plan: Plan, station: Station) -> None:
@@ -116,7 +118,19 @@ class _Attempt:
             learner.state, saved = restored
             vars(self.progress).update(vars(saved))
         self.progress.preemptions = peers.decide(lambda: self._begin(stack, resuming))
+        self._note_departures()
         self._before = copy.copy(self.progress)
+
+    def _note_departures(self) -> None:
+        plan, parts, nodes = self._plan, self._parts, len(self._station.layout.per_node)
+        names = [name for own in self._peers.gather(parts.trainer.device_names()) for name in own]
+        found = [
+            *self.progress.departures,
+            *departures.of_hardware(plan, parts.hardware, names, nodes),
+            *self._source.departures,
+            *departures.of_plan(plan),
+        ]
+        self.progress.departures = list(dict.fromkeys(found))
 
     def _open_checkpoints(self) -> Checkpoints:
         parts = self._parts
@@ -133,6 +147,7 @@ class _Attempt:
             },
             data_fingerprint=self._source.fingerprint,
             devices=parts.share.devices,
+            batch_size=parts.share.batch_size,
             warn=self._station.warn,
         )
         if checkpoints.keep or self._plan.config.resume:
@@ -188,6 +203,8 @@ class _Attempt:
         if self._logger:
             folder.fence(self._store, self._station.attempt)
             self._logger.log_evaluation(row)
+            if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
+                self._station.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
 
     def _save(self) -> None:
         if self._logger:
@@ -222,11 +239,7 @@ class _Attempt:
             self.progress,
             batch_size=parts.share.batch_size,
             weights_digest=digest,
-            departures=[
-                *departures.of_hardware(plan, parts.hardware, names, nodes),
-                *self._source.departures,
-            ],
-            warnings=station.report.warnings,
+            warnings=[w for w in station.report.warnings if not w.startswith(_UNREAD_SO_FAR)],
             hardware={
                 "nodes": nodes,
                 "devices": names,

@@ -88,6 +88,19 @@ def test_a_cluster_that_is_too_small_fails_at_once_or_after_the_wait_asked_for(t
     assert "Waiting up to 6 s" in capsys.readouterr().err and not (tmp_path / "ray").exists()
 
 
+def test_a_sweep_that_gets_no_nodes_stops_and_fails_no_trial(tmp_path):
+    with pytest.raises(algoray.AlgorayError, match=r"No trial could get.*--resume"):
+        algoray.sweep("digits", gpus_per_node=8, wait_for_nodes=2, out=tmp_path)
+    assert not list(tmp_path.rglob("result.json"))
+
+
+def test_a_step_that_hangs_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("algoray.cluster.health._STEP_S", 2)
+    path = submission(tmp_path, "pytorch", fault("time.sleep(600)", 2))
+    with pytest.raises(algoray.AlgorayError, match="Step 2 has hung"):
+        run(tmp_path, submission=path, frozen_after=3, max_restarts=0)
+
+
 def test_an_autoscaling_cluster_is_waited_for(tmp_path):
     import ray
     from ray.core.generated.autoscaler_pb2 import ClusterConfig

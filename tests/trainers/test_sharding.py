@@ -75,6 +75,7 @@ def test_state_restores_on_another_worker_count(framework, shard, first, then, t
     interrupted(unbroken, after_step=1)
     resumed = train("digits", framework, tmp_path, then, resume=True, **options)
     assert resumed.preemption_count == 1
+    assert len([text for text in resumed.departures if text.startswith("hardware")]) == 2
     assert resumed.metrics["test/loss"] == pytest.approx(unbroken.metrics["test/loss"], abs=1e-5)
 
 

@@ -160,6 +160,14 @@ def test_state_that_differs_by_rank_needs_the_same_workers(tmp_path):
         train("digits", "pytorch", tmp_path, 1, resume=True, **options)
 
 
+def test_a_batch_size_that_follows_the_workers_cannot_change_at_a_resume(tmp_path):
+    added = "def get_batch_size(_): return 8 * int(os.environ['WORLD_SIZE'])"
+    options = {"submission": submission(tmp_path, "idle", added), "eval_period": 3600, **steps(2)}
+    interrupted(train("digits", "pytorch", tmp_path, 2, **options), after_step=1)
+    with pytest.raises(UsageError, match="gave 16, and now gives 8"):
+        train("digits", "pytorch", tmp_path, 1, resume=True, **options)
+
+
 def test_two_commands_cannot_share_a_folder(tmp_path):
     trial = tmp_path / "nadamw/study_0/digits_pytorch/trial_1"
     with folder.claimed(str(trial)), pytest.raises(UsageError, match="Another run is writing"):

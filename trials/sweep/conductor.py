@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from algoray.runner import storage
+from algoray.runner.config import WAIT_S
 from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Progress
 from algoray.runner.result import Result
@@ -65,6 +66,9 @@ class Conductor:
 
     def __post_init__(self) -> None:
         config = self.design.config
+        # Whether no trial has had workers for as long as one may wait for nodes.
+        self.starved = False
+        self._last_worked = time.monotonic()
         # A trial that goes on past its target is wanted for its own sake.
         self._prunes = config.prune and config.stop_at_target
         self._by_trial = {(slot.workload, slot.planned): slot for slot in self.slots}
@@ -78,7 +82,7 @@ class Conductor:
 
     @property
     def stopping(self) -> bool:
-        return bool(self.interrupts.number) or time.monotonic() > self.deadline
+        return self.starved or bool(self.interrupts.number) or time.monotonic() > self.deadline
 
     def next_slot(self) -> Slot | None:
         """Return the trial to start now, or None once there will be no more."""
@@ -119,6 +123,10 @@ class Conductor:
         self.show(self.slots)
 
     def tick(self) -> None:
+        if any(slot.running and slot.report.beats for slot in self.slots):
+            self._last_worked = time.monotonic()
+        elif time.monotonic() - self._last_worked > (self.design.config.wait_for_nodes or WAIT_S):
+            self.starved = True
         for slot in self.slots:
             if slot.running:
                 self._hear(slot)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from algoray.runner.config import QUEUE_S
 from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
 from algoray.trials import folder
 from algoray.trials.board import Board, Report, Word
@@ -45,6 +46,8 @@ def run_member(plan: Plan, launcher: Launcher, layout: Layout, view: Relay) -> s
             plan, finished = folder.admit(plan, claim.store)
             try:
                 if not finished:
+                    # After a node is lost a trial waits for its siblings; the sweep has the limit.
+                    plan = plan.changed(wait_for_nodes=QUEUE_S)
                     supervise(plan, claim, launcher, layout, view, Interrupts())
             except UsageError as error:
                 with suppress(AlgorayError):
