@@ -102,14 +102,17 @@ def in_pytorch(steps: int, rank: int, workers: int, port: int) -> float:
     w = list(model.parameters())
     m, v = ([torch.zeros_like(each) for each in w] for _ in range(2))
     data = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in batches(rank, workers)]
-    start = 0.0
+    mask, start = torch.ones(BATCH // workers, dtype=torch.bool), 0.0
     for index in range(steps):
         x, y = data[index % len(data)]
-        summed = nn.functional.cross_entropy(model(x), y, reduction="sum")
-        totals = torch.stack([summed.detach(), torch.full((), len(y), dtype=summed.dtype)])
+        # The benchmark's loss: masked, summed, and divided by the count over all ranks.
+        summed = (nn.functional.cross_entropy(model(x), y, reduction="none") * mask).sum()
+        count = mask.sum()
         if workers > 1:
-            dist.all_reduce(totals)  # Every AlgoPerf step divides by the global count.
-        (summed * workers / totals[1]).backward()
+            totals = torch.stack([summed.detach(), count.float()])
+            dist.all_reduce(totals)
+            count = totals[1] / workers
+        (summed / count).backward()
         lr, root = rate(index), (1 - BETA2 ** (index + 1)) ** -0.5
         with torch.no_grad():
             g = [each.grad for each in w]

@@ -66,7 +66,7 @@ def compare(framework: str, workers: int, steps: int, rounds: int) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6000, help="on one worker; a third on two")
+    parser.add_argument("--steps", type=int, default=12_000, help="on one worker; a tenth on two")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], choices=[1, 2])
     parser.add_argument("--frameworks", nargs="+", default=["jax", "pytorch"])
@@ -78,7 +78,7 @@ def main() -> None:
         (idle := Path(folder) / "idle.py").write_text(IDLE)
         for framework in options.frameworks:
             for workers in options.workers:
-                steps = options.steps if workers == 1 else max(options.steps // 3, 2)
+                steps = options.steps if workers == 1 else max(options.steps // 10, 2)
                 figures |= compare(framework, workers, steps, options.rounds)
             # A submission that only draws a batch leaves nothing on the clock but us.
             figures[f"{framework}_runner_us"] = 1e6 * ours_s(framework, 1, options.steps, idle)

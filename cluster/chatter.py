@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from algoray.compat.patches import patched
+from algoray.runner.patches import patched
 
 _call_handlers = logging.Logger.callHandlers
 

@@ -19,7 +19,7 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.facts import Framework, Kernels, Setup
 from algoray.runner.peers import Peers
 from algoray.runner.trainer import Hardware
-from algoray.trials import folder, preflight
+from algoray.trials import claims, preflight
 from algoray.trials.console import Quiet
 from algoray.trials.layout import Layout, has_gpus, local_gpus
 from algoray.trials.station import Station
@@ -80,7 +80,7 @@ def _measure(framework: Framework, station: Station) -> float:
 def examine(options: Options) -> Findings:
     """Check the connected cluster; `out` and `data_dir` must be settled."""
     findings, alive = Findings(), nodes.alive()
-    with folder.claimed(storage.join(options.out, ".doctor")) as claim:
+    with claims.claimed(storage.join(options.out, ".doctor")) as claim:
         asked = [
             ray.remote(_examine)
             .options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})

@@ -10,7 +10,7 @@ from algoray.runner import storage
 from algoray.runner.config import Options, RunConfig
 from algoray.runner.errors import UsageError
 from algoray.runner.result import Result
-from algoray.trials import console, folder, interrupts
+from algoray.trials import claims, console, folder, interrupts
 from algoray.trials.in_process import InProcess
 from algoray.trials.layout import Node, this_machine
 from algoray.trials.plan import Entry, Plan, make_plan, read_entry, settle
@@ -71,7 +71,7 @@ def plan_trial(config: RunConfig) -> Plan:
 
 def run_plan(plan: Plan, *, quiet: bool = False) -> Result:
     """Run a trial, unless it is finished already."""
-    with folder.claimed(plan.folder) as claim, ExitStack() as stack:
+    with claims.claimed(plan.folder) as claim, ExitStack() as stack:
         plan, finished = folder.admit(plan, claim.store)
         if finished:
             if not quiet:

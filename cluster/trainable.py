@@ -14,7 +14,7 @@ from algoray.cluster.tuning import beside_the_driver
 from algoray.runner.config import QUEUE_S, RunConfig
 from algoray.runner.errors import UsageError
 from algoray.runner.hyperparameters import check_point
-from algoray.trials import folder
+from algoray.trials import claims, folder
 from algoray.trials.board import Report, Word
 from algoray.trials.interrupts import Interrupts
 from algoray.trials.plan import Plan, make_plan
@@ -22,7 +22,7 @@ from algoray.trials.supervision import lay_out, record_ending, supervise
 
 
 class _Reporter:
-    def __init__(self, plan: Plan, claim: folder.Claim) -> None:
+    def __init__(self, plan: Plan, claim: claims.Claim) -> None:
         self._plan, self._claim = plan, claim
         self._row: dict[str, float] = {}
 
@@ -61,7 +61,7 @@ def make_trainable(config: RunConfig) -> Callable[[dict[str, Any]], Any]:
         layout = dataclasses.replace(lay_out(plan, launcher.nodes()), threads=1)
         # Tune does not count the workers, so it may start more trials than fit.
         plan = plan.changed(wait_for_nodes=config.wait_for_nodes or QUEUE_S)
-        with folder.claimed(plan.folder) as claim:
+        with claims.claimed(plan.folder) as claim:
             plan, result = folder.admit(plan, claim.store)
             view = _Reporter(plan, claim)
             result = result or supervise(plan, claim, launcher, layout, view, Interrupts())

@@ -130,20 +130,21 @@ CORPORA = (CORPUS,)
 
 
 class _Images(ArraySource):
+    def __init__(self, splits: Mapping[Split, Any], eval_train: int) -> None:
+        # The official workload normalises the raw 0-255 values with the constants for 0-1.
+        levels = (np.arange(256, dtype=np.float32) - np.float32(MEAN)) / np.float32(STDDEV)
+        ready: dict[Split, Any] = {
+            split: {"inputs": levels[rows["image"]][..., None], "targets": np.int32(rows["label"])}
+            for split, rows in splits.items()
+        }
+        super().__init__(ready, eval_train)
+
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
         # Officially, examples pass in stored order through a buffer of 16 batches.
         shuffle = functools.partial(order.buffered, buffer=16 * share.batch_size)
         return self.read(
             "train", order.batch_positions(seed, index, share, self.examples("train"), shuffle)
         )
-
-    def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
-        rows = super().read(split, positions)
-        # The official workload normalises the raw 0-255 values with the constants for 0-1.
-        inputs = rows["image"][..., None].astype(np.float32)
-        inputs -= np.float32(MEAN)
-        inputs /= np.float32(STDDEV)
-        return {"inputs": inputs, "targets": rows["label"].astype(np.int32)}
 
 
 @dataclass(frozen=True)

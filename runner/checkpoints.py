@@ -86,6 +86,11 @@ class Checkpoints:
         """Take note of the state that `init_optimizer_state` has just returned."""
         codec = self.codec()
         self._origin = Origin.survey(fresh, codec, {**self.fixtures, **codec.fixtures(fresh)})
+        if self._origin.has_iterator:
+            self.warn(
+                "The optimizer state holds a generator, which a resume or restart would begin "
+                "anew. Compute its values from global_step instead."
+            )
 
     def save(self, state: State, progress: Progress) -> None:
         name, store = f"checkpoint_{progress.step}", self.store

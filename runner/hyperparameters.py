@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from algoray.runner.errors import UsageError
 
-Point: TypeAlias = dict[str, bool | int | float | str | None]
+Point: TypeAlias = dict[str, bool | int | float | str | list[Any] | None]
 
 
 def check_point(document: Any, origin: str) -> Point:

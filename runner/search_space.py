@@ -1,5 +1,6 @@
 """Search spaces: checking both official forms, and dealing their points over studies."""
 
+import keyword
 import math
 import re
 from collections.abc import Mapping
@@ -10,9 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from algoray.runner.errors import UsageError
+from algoray.runner.hyperparameters import Point
 from algoray.runner.user_files import read_document
-
-Point = dict[str, Any]
 
 # The official sequence gives each name one of the primes that end at 991.
 _PRIMES = [n for n in range(2, 992) if all(n % d for d in range(2, math.isqrt(n) + 1))]
@@ -143,10 +143,15 @@ def _is_number(value: Any) -> bool:
 
 
 def _check_name(name: Any, faults: list[str]) -> None:
-    if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or name.startswith("_")
+        or keyword.iskeyword(name)
+    ):
         faults.append(
-            f"{name!r} cannot name a hyperparameter. Use a Python identifier that does not start "
-            "with an underscore."
+            f"{name!r} cannot name a hyperparameter. Use a Python identifier that is no keyword "
+            "and does not start with an underscore."
         )
 
 

@@ -14,7 +14,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -109,6 +109,8 @@ class Origin:
         self._objects: list[Callable[[], Any]] = []
         # A digest of the fresh state without its arrays' values.
         self.outline = ""
+        # Whether it holds a generator or the like, whose position cannot be stored.
+        self.has_iterator = False
 
     @classmethod
     def survey(cls, state: Any, codec: Codec, fixtures: Mapping[str, Any]) -> "Origin":
@@ -182,7 +184,8 @@ class Writer:
         except (TypeError, AttributeError, pickle.PicklingError, RecursionError) as error:
             raise TrialError(
                 f"The optimizer state cannot be checkpointed: {error}. Create that object in "
-                "init_optimizer_state, or run with --keep-checkpoints 0."
+                "init_optimizer_state, always return the model that you were given, or run with "
+                "--keep-checkpoints 0."
             ) from None
         return stream.getvalue()
 
@@ -199,6 +202,7 @@ class Writer:
             return Op("fresh"), (home,), _cells(value), None, None, Op("set_cells")
         known = self._origin.number(value) is not None
         if known or (self.surveying and _is_opaque(value)):
+            self._origin.has_iterator |= isinstance(value, Iterator)
             return Op("fresh"), (self.home(value),)
         if isinstance(value, weakref.ref):
             return weakref.ref, (value(),)

@@ -4,11 +4,10 @@ import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
-from algoray.scoring.group import Group, read_group
+from algoray.scoring.group import Group
 from algoray.scoring.records import Trial
-from algoray.scoring.versions import Method, Ruleset
+from algoray.scoring.versions import Method
 
 
 @dataclass(frozen=True)
@@ -101,29 +100,3 @@ def expected_studies(group: Group, workload: str, studies: int | None) -> int:
     """Return how many studies a workload should have; the rules set none outside the benchmark."""
     ruled = not group.development and workload in (*group.scored, *group.held_out)
     return studies or (group.version.studies if ruled else 0)
-
-
-def submission_times(
-    folder: Path,
-    *,
-    framework: str | None = None,
-    ruleset: Ruleset | None = None,
-    studies: int | None = None,
-    method: Method = "rules",
-) -> dict[str, WorkloadTime]:
-    """Return each workload's time and best trial for one submission folder.
-
-    `framework` is "jax" or "pytorch", and `studies` the number that was planned.
-    """
-    group = read_group(folder, "1.0", ruleset)
-    group.trials = [
-        trial
-        for trial in group.trials
-        if framework in (None, trial.framework) or not trial.framework
-    ]
-    times = group_times(group, method, studies)
-    return {
-        workload if len(times) == 1 else f"{workload} ({result.trials[0].framework})": result
-        for results in times.values()
-        for workload, result in results.items()
-    }

@@ -17,7 +17,7 @@ from algoray.runner.errors import WorkerLostError
 from algoray.runner.files import write_atomically
 from algoray.runner.peers import Lobby, Peers
 from algoray.runner.trainer import Seat
-from algoray.trials import folder, interrupts
+from algoray.trials import claims, folder, interrupts
 from algoray.trials.layout import Node
 from algoray.trials.station import Station, serve
 from algoray.trials.supervision import lay_out, supervise
@@ -130,7 +130,7 @@ def train(workload, framework, out, workers=1, view=None, **options):
     plan = plan_trial(build_config(RunConfig, defaults | given | options))
     scratch = tempfile.mkdtemp()
     try:
-        with folder.claimed(plan.folder) as claim, interrupts.caught() as signals:
+        with claims.claimed(plan.folder) as claim, interrupts.caught() as signals:
             plan, finished = folder.admit(plan, claim.store)
             launcher = Processes(scratch)
             layout = lay_out(plan, launcher.nodes())

@@ -83,13 +83,12 @@ def _choose_cache(hardware: Hardware) -> None:
 
 def _join(hardware: Hardware, peers: Peers) -> None:
     host = hardware.seat.host
-    if not hardware.gpu:
-        from jax._src.lib import _jax
+    from jax._src.lib import _jax
 
-        # Gloo would advertise whatever the host's name resolves to, and JAX has no setting.
-        _jax.make_gloo_tcp_collectives = functools.partial(
-            _jax.make_gloo_tcp_collectives, hostname=host
-        )
+    # Gloo would advertise whatever the host's name resolves to, and JAX has no setting.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=host
+    )
     # JAX's own handler would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     address = peers.decide(lambda: f"{host}:{free_port(host)}")

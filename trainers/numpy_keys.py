@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from algoray.runner.facts import Ruleset
 
 _MODULUS = 2**31 - 1
+_MADE_AT_ONCE = 64
 # Seeding a generator again is ten times cheaper than making one.
 _generator = np.random.RandomState(0)
 _lock = threading.Lock()
@@ -41,10 +42,16 @@ class NumpyKeys:
         _, self.optimizer_init, self.model_init, loop = split(trial, 4)
         self._folded = int(fold_in(loop, 0)[0])  # This half is the same at every step.
         self._generator = np.random.RandomState(0)
+        self._first = -1
 
     def _keys(self, step: int) -> Any:
-        self._generator.seed([self._folded, step])
-        return self._generator.randint(0, _MODULUS, (3, 2), np.uint32)
+        # Between two steps the generator's code and state leave the cache, which triples its time.
+        if (first := step - step % _MADE_AT_ONCE) != self._first:
+            self._first, self._made = first, []
+            for number in range(first, first + _MADE_AT_ONCE):
+                self._generator.seed([self._folded, number])
+                self._made.append(self._generator.randint(0, _MODULUS, (3, 2), np.uint32))
+        return self._made[step - first]
 
     def for_step(self, step: int) -> Sequence[Any]:
         keys = self._keys(step)

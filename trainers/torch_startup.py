@@ -36,7 +36,8 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
     settings: dict[str, object] = {
         "RANK": peers.rank,
         "WORLD_SIZE": peers.workers,
-        "LOCAL_RANK": seat.local_rank,
+        # They also take it for their card's index, which differs past ten GPUs a node.
+        "LOCAL_RANK": seat.gpu_index if hardware.gpu else seat.local_rank,
         "LOCAL_WORLD_SIZE": seat.local_workers,
         "NODE_RANK": seat.node_rank,
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(seat.host),

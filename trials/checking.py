@@ -10,7 +10,7 @@ from typing import Literal
 
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.result import RESULT, Result
-from algoray.trials import folder
+from algoray.trials import claims, folder
 from algoray.trials.console import Quiet
 from algoray.trials.in_process import InProcess
 from algoray.trials.interrupts import Interrupts
@@ -50,7 +50,7 @@ def keep_quiet() -> None:
 
 def _run(plan: Plan) -> Result:
     launcher = InProcess(plan.framework)
-    with folder.claimed(plan.folder) as claim:
+    with claims.claimed(plan.folder) as claim:
         plan, _ = folder.admit(plan, claim.store)
         layout = lay_out(plan, launcher.nodes())
         return supervise(plan, claim, launcher, layout, Quiet(), Interrupts())

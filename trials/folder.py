@@ -1,33 +1,22 @@
-"""A trial's folder: who may write to it, and whether it starts anew or carries on."""
+"""A trial's folder: whether the trial starts anew, carries on or is finished."""
 
 import json
-import os
 import secrets
-import socket
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
-
-import psutil
 
 from algoray.runner import storage
 from algoray.runner.config import RunConfig
-from algoray.runner.errors import AlgorayError, StorageError, UsageError, WorkerLostError
-from algoray.runner.files import exclusive, require_version, require_writable, strict_json, writing
+from algoray.runner.errors import UsageError
+from algoray.runner.files import require_version, strict_json, writing
 from algoray.runner.result import RESULT, Result
 from algoray.trials.plan import Plan
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
-_OWNER = ".owner"
-# A bucket has no locks, so its owner shows that it lives by writing this often.
-_LEASE_S = 2.0
 
 
-def _is_record(name: str) -> bool:
+def is_record(name: str) -> bool:
     return not name.startswith(".") and not name.endswith(".log")
 
 
@@ -54,7 +43,7 @@ def stored_result(store: storage.Store) -> Result | None:
 def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     """Return the plan with its seed settled, and the result if the trial is finished already."""
     config = plan.config
-    used = any(map(_is_record, store.names()))
+    used = any(map(is_record, store.names()))
     start = stored_start(store) if config.resume else None
     if used and not config.overwrite and start is None:
         way = "It is not a trial of ours; use" if config.resume else "Add --resume to carry on, or"
@@ -100,7 +89,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
     earlier = start["attempts"] if start else 0
     with writing(store.location):
         store.remove(RESULT)
-        for name in () if start else filter(_is_record, store.names()):
+        for name in () if start else filter(is_record, store.names()):
             store.remove(name)
         record = {
             "format_version": FORMAT_VERSION,
@@ -115,112 +104,3 @@ def begin(plan: Plan, store: storage.Store) -> int:
         for stem, content in plan.companions.items():
             store.write(f"{stem}_{earlier}.json", strict_json(content))
     return int(earlier)
-
-
-def owner(store: storage.Store) -> dict[str, Any]:
-    with suppress(ValueError):
-        return dict(json.loads(store.read(_OWNER) or b"{}"))
-    return {}
-
-
-def fence(store: storage.Store, attempt: str) -> None:
-    """Stop a worker that has been given up for lost from writing over its successor."""
-    if owner(store).get("attempt") != attempt:
-        raise WorkerLostError(f"Another attempt has taken over {store.location}.")
-
-
-class Claim:
-    """The right to write to a folder, handed to one attempt at a time."""
-
-    def __init__(self, store: storage.Store) -> None:
-        self.store = store
-        self.attempt = secrets.token_hex(6)
-        self._lock = threading.Lock()
-
-    def sign(self) -> None:
-        mark = {"host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
-        with writing(self.store.location):
-            self.store.write(_OWNER, json.dumps({"attempt": self.attempt, **mark}))
-
-    def held(self) -> bool:
-        return owner(self.store).get("attempt") == self.attempt
-
-    def renew(self, *, new_attempt: bool = False) -> str:
-        with self._lock:
-            if not self.held():
-                raise _taken(self.store)
-            if new_attempt:
-                self.attempt = secrets.token_hex(6)
-            self.sign()
-            return self.attempt
-
-
-def _taken(store: storage.Store) -> UsageError:
-    return UsageError(
-        f"Another run is writing to {store.location}. Wait for it, or choose another --out."
-    )
-
-
-@contextmanager
-def claimed(location: str) -> Iterator[Claim]:
-    """Hold the folder against other commands; one that gets no record is removed again."""
-    with storage.opened(location) as store, ExitStack() as stack:
-        claim = Claim(store)
-        stack.enter_context(_leased(claim) if store.remote else _locked(claim))
-        try:
-            yield claim
-        finally:
-            with suppress(OSError):
-                if claim.held():
-                    store.remove(_OWNER)
-
-
-@contextmanager
-def _locked(claim: Claim) -> Iterator[None]:
-    folder = claim.store.path
-    made = [path for path in (folder, *folder.parents) if not os.path.exists(path)]  # noqa: PTH110
-    require_writable(folder, "--out")
-    try:
-        with exclusive(folder, "run"):
-            claim.sign()
-            try:
-                yield
-            finally:
-                if made and not any(map(_is_record, claim.store.names())):
-                    claim.store.remove("")
-    finally:
-        for path in made:
-            with suppress(OSError):
-                Path(path).rmdir()
-
-
-@contextmanager
-def _leased(claim: Claim) -> Iterator[None]:
-    store, ended = claim.store, threading.Event()
-    try:
-        if before := owner(store):
-            dead = before["host"] == socket.gethostname() and not psutil.pid_exists(before["pid"])
-            time.sleep(0 if dead else 4 * _LEASE_S)
-            if owner(store) not in (before, {}):
-                raise _taken(store)
-        claim.sign()
-    except (OSError, StorageError) as error:
-        raise UsageError(
-            f"Cannot write to {store.location}: {error} Check the bucket and the credentials."
-        ) from None
-
-    def keep() -> None:
-        while not ended.wait(_LEASE_S):
-            with suppress(OSError, AlgorayError):  # The workers' fence notices a lost lease.
-                claim.renew()
-
-    keeper = threading.Thread(target=keep, daemon=True)
-    keeper.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        keeper.join()
-        with suppress(OSError):
-            if claim.held():
-                store.remove(_OWNER)

@@ -23,7 +23,7 @@ def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
 
 
 def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
-    """Return the result; a trial without an ending has failed, unless it reached its target."""
+    """Return the result; a trial without an ending has failed."""
     schedule, target = plan.schedule, plan.facts.target
     hit = schedule.first_hit(progress.evaluations)
     status = {None: "failed", "diverged": "diverged", "pruned": "pruned"}.get(progress.ending)

@@ -11,7 +11,7 @@ from algoray.runner.errors import TrialError, UsageError
 from algoray.runner.facts import Framework
 from algoray.runner.storage import Store
 from algoray.runner.trainer import Trainer
-from algoray.trials import folder
+from algoray.trials import claims
 from algoray.trials.station import Station
 
 Value = TypeVar("Value")
@@ -57,7 +57,7 @@ def check_storage(station: Station, store: Store) -> None:
     remedy = "Give --out a folder that all nodes share, or an s3:// or gs:// URI."
     probe = f".probe.{station.attempt}.{station.peers.rank}"
     try:
-        if folder.owner(store).get("attempt") != station.attempt:
+        if claims.owner(store).get("attempt") != station.attempt:
             raise UsageError(f"{store.location} is not shared with the driver's node. {remedy}")
         store.write(probe, "probe")
         store.remove(probe)

@@ -19,7 +19,7 @@ from algoray.runner.errors import (
 from algoray.runner.files import writing
 from algoray.runner.progress import Ending
 from algoray.runner.result import RESULT, Result
-from algoray.trials import folder, outcome, worker
+from algoray.trials import claims, folder, outcome, worker
 from algoray.trials.interrupts import Interrupted, Interrupts
 from algoray.trials.layout import Layout, Node, choose_layout, counted
 from algoray.trials.plan import Plan, check_batch
@@ -47,7 +47,7 @@ def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:
 
 def supervise(
     plan: Plan,
-    claim: folder.Claim,
+    claim: claims.Claim,
     launcher: Launcher,
     layout: Layout,
     view: View,
@@ -131,7 +131,7 @@ def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **mor
     return result
 
 
-def _record_failure(plan: Plan, claim: folder.Claim, watch: Watch, error: AlgorayError) -> None:
+def _record_failure(plan: Plan, claim: claims.Claim, watch: Watch, error: AlgorayError) -> None:
     store = claim.store
     # Whatever hinders this must not hide the error itself.
     with suppress(OSError, AlgorayError):

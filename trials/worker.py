@@ -24,7 +24,7 @@ from algoray.runner.queue import InputQueue
 from algoray.runner.result import RESULT
 from algoray.runner.trackers import TensorBoard, Tracker, WeightsAndBiases
 from algoray.runner.trainer import State
-from algoray.trials import departures, folder, outcome, preflight
+from algoray.trials import claims, departures, folder, outcome, preflight
 from algoray.trials.assembly import Assembly, assemble
 from algoray.trials.feeds import Feed, choose_feed
 from algoray.trials.plan import Plan
@@ -156,7 +156,7 @@ class _Attempt:
 
     def _begin(self, stack: ExitStack, resuming: bool) -> int:
         plan, store = self._plan, self._store
-        folder.fence(store, self._station.attempt)
+        claims.fence(store, self._station.attempt)
         earlier = folder.begin(plan, store)
         store.pull(EVERYTHING)
         with writing(store.location):
@@ -201,14 +201,14 @@ class _Attempt:
 
     def _log(self, row: Row) -> None:
         if self._logger:
-            folder.fence(self._store, self._station.attempt)
+            claims.fence(self._store, self._station.attempt)
             self._logger.log_evaluation(row)
             if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
                 self._station.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
 
     def _save(self) -> None:
         if self._logger:
-            folder.fence(self._store, self._station.attempt)
+            claims.fence(self._store, self._station.attempt)
             self._logger.flush()
         self._push_records()
         if self._checkpoints.keep:
@@ -250,7 +250,7 @@ class _Attempt:
             peak_host_bytes=max(worker["host_bytes"] for worker in workers),
             phases_s=self._profiler.phases_s(self.progress, self._before) if self._profiler else {},
         )
-        folder.fence(self._store, station.attempt)
+        claims.fence(self._store, station.attempt)
         self._logger.log_closing_row()
         self._push_records()
         with writing(storage.join(plan.folder, RESULT)):

@@ -104,7 +104,6 @@ def _plan(
         **{name: flags[name] for name in ("workload", "framework", "data_dir", "torch_compile")},
         "submission": flags["submission_path"],
         "ruleset": flags["tuning_ruleset"],
-        "hparams": point,
         "trial": index + 1,
         "seed": seed,
         "out": flags["experiment_dir"],
@@ -116,7 +115,7 @@ def _plan(
         "wandb": flags["use_wandb"],
         "profile": flags["profile"] or flags["capture_jax_trace"],
     }
-    plan = plan_trial(build_config(RunConfig, values | ours))
+    plan = plan_trial(build_config(RunConfig, values | ours).model_copy(update={"hparams": point}))
     companions = {"flags": flags | ours, "meta_data": _metadata(plan)}
     return dataclasses.replace(plan, folder=trial, companions=companions)
 

@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from algoray.cluster.connection import private_settings
 
 HEAD = 1
@@ -122,10 +124,11 @@ class Nodes:
     def popen(self, *command, cwd=None):
         """Start a command on the head, with both its streams in one pipe."""
         variables = {**self.variables, "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265"}
+        (first,) = psutil.Process(self._running[HEAD].pid).children()
+        beside = f"--target={first.pid}", "--net", "--mount", "--pid", f"--wdns={cwd or self.root}"
         return subprocess.Popen(
-            self._on(HEAD, *command),
+            ["nsenter", *beside, *map(str, command)],
             env=variables,
-            cwd=cwd,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -17,7 +17,7 @@ from algoray.runner import storage
 from algoray.runner.errors import UsageError
 from algoray.runner.network import free_port
 from algoray.runner.result import Result
-from algoray.trials import folder
+from algoray.trials import claims
 from tests.datasets.test_mnist import write_idx
 from tests.launch import steps, train
 from tests.submitting import KILL, fault, submission
@@ -109,11 +109,11 @@ def test_data_is_prepared_into_a_bucket_and_trained_on_from_there(bucket, tmp_pa
 
 
 def test_two_commands_cannot_share_a_folder_and_a_missing_bucket_is_named(bucket, monkeypatch):
-    monkeypatch.setattr(folder, "_LEASE_S", 0.25)
+    monkeypatch.setattr(claims, "_LEASE_S", 0.25)
     with (
-        folder.claimed(place := storage.join(bucket, "shared")),
+        claims.claimed(place := storage.join(bucket, "shared")),
         pytest.raises(UsageError, match="Another run"),
     ):
-        folder.claimed(place).__enter__()
+        claims.claimed(place).__enter__()
     with pytest.raises(UsageError, match="s3://absent"):
-        folder.claimed(bucket.replace("runs", "absent/results")).__enter__()
+        claims.claimed(bucket.replace("runs", "absent/results")).__enter__()

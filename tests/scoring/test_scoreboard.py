@@ -10,7 +10,6 @@ from algoray.cli.score import score
 from algoray.runner.errors import UsageError
 from algoray.scoring import profiles
 from algoray.scoring.scoreboard import score_folder
-from algoray.scoring.times import submission_times
 from algoray.scoring.versions import TARGETS, Target
 from tests.scoring.logs import official_studies, official_trial, our_trial
 from tests.shared_files import ROOT
@@ -186,17 +185,6 @@ def test_a_run_is_ranked_among_the_published_times(tmp_path):
     same = scored(tmp_path, against="leaderboard", reference="lion")
     assert external["speedups"]["ademamix"] == same["speedups"]["ademamix"]
     assert "only a guide" in said(external)
-
-
-def test_the_sweep_gets_each_time_and_its_best_trial(tmp_path):
-    for study, trial, time_s in ((0, 1, 5.0), (0, 2, 3.0), (1, 1, 7.0), (1, 2, None)):
-        where = f"a/study_{study}/digits_jax/trial_{trial}"
-        our_trial(tmp_path, where, time_s, point={"rate": trial})
-    our_trial(tmp_path, "a/study_0/digits_pytorch/trial_1", 1.0)
-    digits = submission_times(tmp_path / "a", framework="jax", studies=2)["digits"]
-    assert (digits.time_s, digits.steps, digits.best.time_s) == (5, 50, 3)
-    assert digits.best.hyperparameters() == {"rate": 2}
-    assert set(submission_times(tmp_path / "a")) == {"digits (jax)", "digits (pytorch)"}
 
 
 @pytest.mark.parametrize(

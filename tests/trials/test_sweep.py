@@ -96,6 +96,13 @@ def test_old_results_are_kept_or_replaced_whole(sweep, tmp_path):
     assert len(list(tmp_path.glob("out/mine/*/*/trial_*"))) == 1
 
 
+def test_a_point_may_hold_a_list_but_no_keyword(sweep):
+    (trial,) = sweep(search_space=[{"steps": 1, "betas": [0.9, 0.99]}], studies=1).trials
+    assert (trial.status, trial.config["hparams"]["betas"]) == ("reached", [0.9, 0.99])
+    with pytest.raises(UsageError, match="'lambda' cannot name"):
+        sweep(search_space=[{"lambda": 1}])
+
+
 def test_optuna_chooses_points_within_the_space_as_a_departure(sweep):
     space = {"steps": {"feasible_points": [1, 2]}, "unused": {"min": 1, "max": 9, "scaling": "log"}}
     found = sweep(search_space=space, search="optuna", studies=1, trials=4, prune=False)

@@ -13,7 +13,7 @@ from algoray.runner.config import WAIT_S
 from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Progress
 from algoray.runner.result import Result
-from algoray.trials import folder
+from algoray.trials import claims, folder
 from algoray.trials.board import Board, Report, Word
 from algoray.trials.interrupts import Interrupts
 from algoray.trials.outcome import result_of
@@ -118,7 +118,7 @@ class Conductor:
         slot.plan = slot.plan.changed(hparams=point)
 
     def _skip(self, slot: Slot) -> None:
-        with folder.claimed(slot.plan.folder) as claim:
+        with claims.claimed(slot.plan.folder) as claim:
             self._note(slot, record_ending(slot.plan, claim.store, "pruned"))
         self.show(self.slots)
 
@@ -176,6 +176,8 @@ class Conductor:
         slot.result, pruner = result, self._pruners[slot.workload]
         if result.status == "failed":
             pruner.failed(slot.planned)
+        elif result.status == "pruned":
+            pruner.pruned(slot.planned)
         else:
             pruner.finished(slot.planned, result.time_to_target_s)
 
@@ -187,6 +189,6 @@ def _begun(plan: Plan) -> bool:
 
 def _fail(plan: Plan, error: str) -> Result:
     """Return the record of a trial whose own supervisor could not leave one."""
-    with suppress(AlgorayError, OSError), folder.claimed(plan.folder) as claim:
+    with suppress(AlgorayError, OSError), claims.claimed(plan.folder) as claim:
         return record_ending(plan, claim.store, None, error=error)
     return result_of(plan, Progress(), error=error)

@@ -10,7 +10,7 @@ from algoray.runner import storage
 from algoray.runner.errors import UsageError
 from algoray.runner.files import require_version, strict_json, writing
 from algoray.runner.result import Result
-from algoray.trials import folder
+from algoray.trials import claims, folder
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.planning import Design
 
@@ -26,7 +26,7 @@ def trial_folders(location: str) -> list[str]:
 
 
 def remove_trial(location: str) -> None:
-    with folder.claimed(location) as claim, writing(location):
+    with claims.claimed(location) as claim, writing(location):
         claim.store.remove("")
 
 
@@ -40,7 +40,7 @@ class WorkloadFolders:
         self._name = f"{workload}_{config.framework}"
         # Here, scorers look only at folders that are named like trials.
         place = storage.join(self._root, "study_0", self._name, ".sweep")
-        self.store = stack.enter_context(folder.claimed(place)).store
+        self.store = stack.enter_context(claims.claimed(place)).store
         if not (config.resume or config.overwrite) and (used := next(self._existing(), None)):
             raise UsageError(
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "

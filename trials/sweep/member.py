@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from algoray.runner.config import QUEUE_S
 from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
-from algoray.trials import folder
+from algoray.trials import claims, folder
 from algoray.trials.board import Board, Report, Word
 from algoray.trials.interrupts import Interrupts
 from algoray.trials.layout import Layout
@@ -42,7 +42,7 @@ class Relay:
 def run_member(plan: Plan, launcher: Launcher, layout: Layout, view: Relay) -> str | None:
     """Run the trial, leaving its result in its folder; return its error, if it has one."""
     try:
-        with folder.claimed(plan.folder) as claim:
+        with claims.claimed(plan.folder) as claim:
             plan, finished = folder.admit(plan, claim.store)
             try:
                 if not finished:
