@@ -85,6 +85,10 @@ class Loop:
         """Take steps until there is a reason to halt; return it if the run is complete."""
         progress, learner, pacer, orders = self.progress, self.learner, self._pacer, self.orders
         deadline_s = min(self._next_eval_s(), self.schedule.budget_s)
+
+        def mark() -> Callable[[], Any] | None:
+            return self.mark(learner.state)
+
         while True:
             wants_more = learner.step(progress.step)
             progress.step += 1
@@ -94,9 +98,7 @@ class Loop:
                 return "max_steps"
             if deadline_s == -math.inf:
                 return None  # The first evaluation follows the first step.
-            if pacer.halts(
-                self.mark(learner.state), min(deadline_s, orders.bound_s), orders.suspend
-            ):
+            if pacer.halts(mark, min(deadline_s, orders.bound_s), orders.suspend):
                 return None
             state = learner.train_state
             state["accumulated_submission_time"], state["last_step_end_time"] = max(

@@ -110,7 +110,7 @@ class MetricsLogger:
         if preemption_count is not None:
             row["preemption_count"] = preemption_count
         self._waiting.append((self._progress.step, row))
-        done = self._progress.step - 1 - LAG  # The newest step that has been waited for.
+        done = self._progress.step - 2 * LAG  # The devices are sure to have done this step.
         if len(self._waiting) > _WAITING_ROWS and self._waiting[_WAITING_ROWS // 2][0] <= done:
             self.flush(until_step=done)
 

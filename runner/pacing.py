@@ -8,6 +8,7 @@ from typing import Any
 from algoray.runner.errors import TrialError
 from algoray.runner.peers import Peers
 
+Mark = Callable[[], Any]
 # An ordinary step waits only for work and messages that are this many steps old.
 LAG = 2
 # A rank whose submission ended training waits this long for the others to do the same.
@@ -20,18 +21,22 @@ class Pacer:
     def __init__(self, peers: Peers, glance: Callable[[], float]) -> None:
         self._peers = peers
         self._glance = glance
-        self._marks: deque[Callable[[], Any]] = deque()
+        self._marks: deque[Mark] = deque()
+        self._steps = 0
         self._sent: deque[tuple[bool, float, float]] = deque()
         self._readings: deque[float] = deque(maxlen=3)
         self._urged = False
         # The newest (submission time, Unix time) that all ranks know alike.
         self.agreed = (0.0, 0.0)
 
-    def halts(self, mark: Callable[[], Any] | None, deadline_s: float, urgent: bool) -> bool:
-        """Say whether to halt after this step; `mark` waits until the devices have done it."""
-        if mark is not None:
-            self._marks.append(mark)
-            if len(self._marks) > LAG:
+    def halts(self, mark: Callable[[], Mark | None], deadline_s: float, urgent: bool) -> bool:
+        """Say whether to halt after this step; `mark()` gives what waits until it is done."""
+        self._steps += 1
+        # A mark has a cost. Alone, a rank is within four steps with one in every `LAG`.
+        stride = LAG if self._peers.workers == 1 else 1
+        if self._steps % stride == 0 and (wait := mark()):
+            self._marks.append(wait)
+            if len(self._marks) > LAG // stride:
                 self._marks.popleft()()
         clock_s = self._glance()
         if self._peers.workers == 1:
@@ -71,7 +76,7 @@ class Pacer:
         steps = self._peers.skip_to(lambda message: isinstance(message, int), timeout_s)
         if any(other != step for other in steps):
             raise _disagreement()
-        self._urged = False
+        self._urged, self._steps = False, 0
         for queue in (self._marks, self._sent, self._readings):
             queue.clear()
 
