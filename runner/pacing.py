@@ -67,6 +67,8 @@ class Pacer:
         if len(self._readings) < 3:
             return 0.0
         first, second, third = self._readings
+        if self._steps == LAG + 1:
+            return third - second  # The earlier steps were issued without waiting for a device.
         return min(second - first, third - second)
 
     def meet(self, step: int, *, unannounced: bool) -> None:

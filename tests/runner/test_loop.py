@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from algoray.runner.clock import Clock
@@ -180,6 +180,7 @@ def test_a_bound_prunes_and_a_suspension_checkpoints():
     period_s=st.floats(2, 20),
     budget_s=st.floats(5, 60),
 )
+@example(ranks=2, host_s=0.0, device_s=1.9, period_s=2.0, budget_s=14.0)
 def test_ranks_agree_evaluate_in_time_and_never_drain(ranks, host_s, device_s, period_s, budget_s):
     worlds = [World(host_s=host_s, device_s=device_s, eval_s=3) for _ in range(ranks)]
     ends = on_ranks(worlds, replace(SCHEDULE, budget_s=budget_s, eval_period_s=period_s))
