@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -187,6 +187,14 @@ def explain(error: pydantic.ValidationError, model: type[Placement]) -> UsageErr
     return UsageError(f"--{name.replace('_', '-')} cannot be {problem['input']!r}: {reason}.")
 
 
+def _choices(annotation: Any) -> list[Any]:
+    """Return the words among which an option chooses."""
+    parts = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return list(parts)
+    return [choice for part in parts for choice in _choices(part)]
+
+
 def _read_file(path: Path, model: type[Placement]) -> dict[str, Any]:
     document = read_document(path, "config file")
     if not isinstance(document, dict):
@@ -200,5 +208,8 @@ def _read_file(path: Path, model: type[Placement]) -> dict[str, Any]:
             name = "workloads"
         if name in values:
             raise UsageError(f"The config file {path} gives {name} twice. Keep one.")
+        field = model.model_fields.get(name)
+        if field and isinstance(value, str) and value.strip().lower() in _choices(field.annotation):
+            value = value.strip().lower()
         values[name] = value
     return values

@@ -19,6 +19,7 @@ _CLOCKS = ("score", "accumulated_submission_time")
 _BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-", "--", "\u2013", "\u2014"}
 # With a decimal mark after them, marks between thousands are beyond doubt.
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?P<mark>[.,'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))[.,]\d+")
+_POINTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
 _HEADER_WITHIN_LINES = 20
 
 
@@ -49,6 +50,9 @@ def read_curve(path: Path, metric: str) -> Curve:
         oddities.append(f"line {rows.pop()[0]} is cut short and was left out")
     if not rows:
         raise UnreadableError("it has a header but no evaluations")
+    if delimiter == ";" and re.search(r"\d,\d+(?![\d.,])", text):
+        # Where the comma is the decimal mark, 1.200 is twelve hundred.
+        rows = [(line, [_without_points(cell) for cell in row]) for line, row in rows]
     last_needed = header.index(wanted)
     for line, row in rows:
         if len(row) != len(header) and (len(row) <= last_needed or any(row[len(header) :])):
@@ -120,6 +124,10 @@ def _table(text: str, wanted: str) -> tuple[list[str], list[tuple[int, list[str]
         except csv.Error as error:
             raise UnreadableError(f"line {reader.line_num} is not CSV: {error}") from None
     raise UnreadableError(f"it has no header with the columns score and {wanted}")
+
+
+def _without_points(cell: str) -> str:
+    return cell.replace(".", "") if _POINTED.fullmatch(cell.strip()) else cell
 
 
 def _number(line: int, cell: str, column: str, delimiter: str) -> float:

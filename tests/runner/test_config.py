@@ -19,6 +19,12 @@ def test_config_files_work_as_people_save_them_and_flags_win(name, content, tmp_
     assert (config.workload, config.max_steps, config.budget) == ("digits", 5, 10)
 
 
+def test_choices_may_be_in_any_letter_case_and_other_text_keeps_its_own(tmp_path):
+    (tmp_path / "a.yaml").write_text("framework: PyTorch\nloader_workers: Auto\nname: JAX\n")
+    config = build_config(RunConfig, {"workload": "digits"}, tmp_path / "a.yaml")
+    assert (config.framework, config.loader_workers, config.name) == ("pytorch", "auto", "JAX")
+
+
 @pytest.mark.parametrize("seed", [0, -(2**63), 2**63 - 1])
 def test_any_signed_64_bit_seed_is_kept(seed):
     assert build_config(RunConfig, {"workload": "digits", "seed": str(seed)}).seed == seed

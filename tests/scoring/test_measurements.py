@@ -38,6 +38,11 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, content):
     assert not curve.oddities
 
 
+@pytest.mark.parametrize(("loss", "seconds"), [("0,5", 1200), ("0.5", 1.2)])
+def test_a_point_parts_thousands_only_beside_decimal_commas(tmp_path, loss, seconds):
+    assert read(tmp_path, f"score;validation/loss\n1.200;{loss}\n").clock_s.tolist() == [seconds]
+
+
 def test_a_last_line_cut_short_cannot_reach_the_target(tmp_path):
     curve = read(tmp_path, PLAIN[: PLAIN.index("35,7")])
     assert curve.steps.tolist() == [1, 20]
