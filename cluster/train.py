@@ -85,7 +85,8 @@ class _Trainer(DataParallelTrainer):
         # Each of the rest starts a process for work that our placement group and feeds do already.
         needed = AcceleratorSetupCallback, BackendSetupCallback, WorkingDirectorySetupCallback
         arguments["callbacks"] = [c for c in arguments["callbacks"] if isinstance(c, needed)]
-        arguments["scaling_policy"] = _Reserved(self.scaling_config)
+        scaling: Any = self.scaling_config  # Annotated with the class of Train's older version.
+        arguments["scaling_policy"] = _Reserved(scaling)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor: Any = ray.remote(
             num_cpus=0, label_selector=here, runtime_env={"env_vars": _CONTROLLER_SETTINGS}

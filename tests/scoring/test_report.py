@@ -76,7 +76,7 @@ def test_a_sweep_gets_a_page_and_its_figures_as_pdf(tmp_path, capsys):
         our_trial(root, f"a/study_0/digits_jax/trial_{trial}", time_s, point=point)
     our_trial(root, "a/study_0/digits_jax/trial_4", None, status="pruned", table=False)
     (root / "notes.txt").touch()
-    report(root, pdf=tmp_path / "figures")
+    report(str(root), pdf=tmp_path / "figures")
     page = (root / "report.html").read_text()
     assert "report.html" in capsys.readouterr().out
     assert all(part in page for part in ("≥ 0.95", "budget", "&lt;b&gt;1", "pruned", "notes.txt"))
@@ -91,10 +91,10 @@ def test_a_sweep_gets_a_page_and_its_figures_as_pdf(tmp_path, capsys):
 
 def test_a_sweep_in_which_nothing_ran_still_gets_a_page(tmp_path):
     our_trial(tmp_path, "a/study_0/digits_jax/trial_1", None, status="failed", table=False)
-    report(tmp_path, out=tmp_path / "page.html")
+    report(str(tmp_path), out=tmp_path / "page.html")
     assert "1 failed trial" in (tmp_path / "page.html").read_text()
     with pytest.raises(UsageError, match="Give --pdf a folder"):
-        report(tmp_path, pdf=tmp_path / "page.html")
+        report(str(tmp_path), pdf=tmp_path / "page.html")
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_the_page_works_offline_in_a_browser(tmp_path, count):
         for workload in ("ogbg", "wmt", "criteo1tb", "librispeech_deepspeech"):
             where = f"{name}/study_0/{workload}_jax/trial_1"
             official_trial(tmp_path / "logs", where, 2000.0 + 300 * number, evaluations=12)
-    report(tmp_path / "logs", out=tmp_path)
+    report(str(tmp_path / "logs"), out=tmp_path)
     found = browse(tmp_path / "report.html")
     assert_sound(found, count)
     assert found["names"][0].strip() == MARKUP_NAME
@@ -116,5 +116,5 @@ def test_the_page_works_offline_in_a_browser(tmp_path, count):
 @pytest.mark.parametrize("name", ["v0.5_external_tuning", "a100_self_tuning"])
 def test_the_public_logs_make_a_sound_page(tmp_path, name):
     root, expected = public(name)
-    report(root, out=tmp_path, reference=expected["reference"])
+    report(str(root), out=tmp_path, reference=expected["reference"])
     assert_sound(browse(tmp_path / "report.html"), len(expected["submissions"]))

@@ -209,10 +209,10 @@ def test_the_command_prints_tables_or_json_and_writes_the_official_files(tmp_pat
     official_studies(root, "=[bold]a", "ogbg", [30, 30, 30])
     official_studies(root, "b", "ogbg", [60, 60, 60])
     official_studies(root, "b", "wmt", [None] * 3)
-    score(root, reference="b", out=out)
+    score(str(root), reference="b", out=out)
     text = capsys.readouterr().out
     assert all(part in text for part in ("=[bold]a", "30.0 s (300)", "0.1111", "miss", "not run"))
-    score(root, json=True)
+    score(str(root), json=True)
     assert json.loads(capsys.readouterr().out)["times"]["b"] == {"ogbg": 60, "wmt": None}
 
     def table(name):
@@ -232,9 +232,9 @@ def test_the_command_prints_tables_or_json_and_writes_the_official_files(tmp_pat
 def test_scoring_needs_no_ray_framework_or_plotting(tmp_path):
     official_studies(tmp_path, "a", "ogbg", [10])
     script = (
-        "import sys, pathlib; "
+        "import sys; "
         "sys.modules.update(dict.fromkeys(['ray', 'jax', 'torch', 'matplotlib'])); "
-        "from algoray.cli.score import score; score(pathlib.Path(sys.argv[1]))"
+        "from algoray.cli.score import score; score(sys.argv[1])"
     )
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
     assert "10.0 s (100)" in output
