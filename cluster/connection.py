@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 import algoray
+from algoray.cluster import janitor
 from algoray.cluster.chatter import chatter_to
 from algoray.runner.environment import environment
 from algoray.runner.errors import UsageError
@@ -152,6 +153,7 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
                 runtime_env={"env_vars": for_workers},
                 **resources,
             )
+        stack.enter_context(janitor.watching(folder, _offspring(ray)))
         yield
 
 
@@ -159,8 +161,8 @@ def _on_path(folder: str) -> str:
     return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
 
 
-def _shut_down(ray: Any, strangers: set[psutil.Process]) -> None:
-    """Stop the private Ray, and then whatever it started and left behind."""
+def _offspring(ray: Any) -> set[psutil.Process]:
+    """Return the processes that the private Ray's own have started."""
     session = ray._private.worker._global_node
     started = (
         [info.process.pid for infos in session.all_processes.values() for info in infos]
@@ -171,7 +173,13 @@ def _shut_down(ray: Any, strangers: set[psutil.Process]) -> None:
     for pid in started:
         with suppress(psutil.Error):
             ours += psutil.Process(pid).children(recursive=True)
+    return set(ours)
+
+
+def _shut_down(ray: Any, strangers: set[psutil.Process]) -> None:
+    """Stop the private Ray, and then whatever it started and left behind."""
+    ours = _offspring(ray)
     ray.shutdown()
-    for process in set(ours) - strangers:
+    for process in ours - strangers:
         with suppress(psutil.Error):
             process.kill()
