@@ -41,7 +41,9 @@ def test_the_wheel_has_one_package_with_every_source_file(wheel):
 def test_digits_runs_in_a_new_environment(origin, extra, absent, wheel, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "new"], check=True)
     programs = tmp_path / "new/bin"
-    wanted = f"{wheel}[{extra}]" if origin == "wheel" else f"algoray[{extra}] @ git+file://{ROOT}"
+    # An older pip refuses a named requirement whose URL has no host.
+    cloned = f"algoray[{extra}] @ git+file://localhost{ROOT}"
+    wanted = f"{wheel}[{extra}]" if origin == "wheel" else cloned
     clean = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     subprocess.run(
         [programs / "pip", "install", "--quiet", "--no-compile", wanted], check=True, **clean
