@@ -22,6 +22,7 @@ from algoray.cluster import janitor
 from algoray.cluster.chatter import chatter_to
 from algoray.runner.environment import environment
 from algoray.runner.errors import UsageError
+from algoray.runner.patches import patched
 from algoray.trials.layout import local_cpus
 
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
@@ -144,7 +145,10 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
         here = str(Path(algoray.__file__).parents[1])
         path = {} if "site-packages" in here else {"PYTHONPATH": _on_path(here)}
         for_workers = {"HOME": str(Path.home())}
-        with environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), **path}):
+        with (
+            environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), **path}),
+            _without_idlers(),
+        ):
             _init(
                 address="local",
                 num_cpus=local_cpus(),
@@ -154,6 +158,20 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
                 **resources,
             )
         stack.enter_context(janitor.watching(folder, _offspring(ray)))
+        yield
+
+
+@contextmanager
+def _without_idlers() -> Iterator[None]:
+    """Leave out three processes that cost seconds to start, and for which Ray has no switch.
+
+    They would report usage, scale the cluster, and pass on logs to the driver.
+    """
+    from ray._private.node import Node
+
+    with ExitStack() as stack:
+        for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
+            stack.enter_context(patched(Node, starter, lambda *_, **__: None))
         yield
 
 
