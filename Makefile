@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/pytest
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not release"
 
 test-release: setup
 	$(BIN)/pytest -m release

@@ -1,6 +1,7 @@
 """PyTorch tensors in a checkpoint: split ones go to `torch.distributed.checkpoint`."""
 
 import json
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,9 @@ class TorchCodec:
             dcp.save(self._by_name(), checkpoint_id=folder)  # type: ignore[attr-defined]
         except dcp.CheckpointException as error:  # type: ignore[attr-defined]
             cause, _ = next(iter(error.failures.values()))
+            # PyTorch's writer hides a full disk behind a failed assertion; a plain write names it.
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(bytes(1 << 16))
             raise OSError(str(cause)) from None
         if dist.get_rank() == 0:
             outline = [(t.shape, str(t.dtype).removeprefix("torch.")) for t in self._sharded]

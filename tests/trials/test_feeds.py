@@ -10,7 +10,7 @@ from algoray.datasets.corpus import find_corpus
 from algoray.datasets.preparation import prepare
 from algoray.trials.loader_counts import MARGIN, fewest
 from tests.datasets import imagenet_files
-from tests.launch import Transcript, interrupted, steps, train
+from tests.launch import interrupted, steps, train
 from tests.shared_files import shared
 from tests.workloads.parity import FRAMEWORKS
 
@@ -99,9 +99,9 @@ def test_auto_measures_once_leaves_no_trace_and_waiting_is_reported(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def run(name, **options):
-        view = Transcript()
-        options |= {"data_dir": photographs, "view": view, **TINY}
-        return train("imagenet_resnet", "pytorch", tmp_path / name, **options), " ".join(view.said)
+        options |= {"data_dir": photographs, **TINY}
+        result = train("imagenet_resnet", "pytorch", tmp_path / name, **options)
+        return result, next((tmp_path / name).rglob("worker_0.log")).read_text()
 
     measured, said = run("first")
     assert "Measuring" in said
