@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from algoray.api import load_workload, local_ray, mesh, run, sweep, trainable
     from algoray.runner import spec
     from algoray.runner.errors import AlgorayError, TrialError, UsageError
-    from algoray.runner.result import Result
+    from algoray.runner.records.result import Result
     from algoray.trainers import sharding
     from algoray.trials.sweep.summary import SweepResult
 
@@ -34,7 +34,7 @@ _HOMES = {
     "AlgorayError": "algoray.runner.errors",
     "TrialError": "algoray.runner.errors",
     "UsageError": "algoray.runner.errors",
-    "Result": "algoray.runner.result",
+    "Result": "algoray.runner.records.result",
     "SweepResult": "algoray.trials.sweep.summary",
 }
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from algoray.runner import frameworks, spec
-from algoray.runner.config import RunConfig, build_config
 from algoray.runner.facts import Framework
-from algoray.runner.result import Result
+from algoray.runner.options.config import RunConfig, build_config
+from algoray.runner.records.result import Result
 from algoray.workloads.registry import build_workload, find_facts
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def run(
 
     The options are the flags of `algoray run`, with underscores. `hparams` is a file or a dict.
     """
-    from algoray.cluster.running import plan_trial, run_plan
+    from algoray.launch.run import plan_trial, run_plan
 
     given = _given(options, workload=workload, framework=framework, submission=submission)
     return run_plan(plan_trial(build_config(RunConfig, given, config)), quiet=quiet)
@@ -52,7 +52,7 @@ def sweep(
     The options are the flags of `algoray sweep`, with underscores. `search_space` is a file, a
     list of points or a dict of ranges. A trial that fails is among the results, and raises nothing.
     """
-    from algoray.cluster.sweeping import run_sweep
+    from algoray.launch.sweep import run_sweep
     from algoray.trials.sweep.config import SweepConfig
 
     given = _given(options, workloads=workloads, framework=framework, submission=submission)
@@ -69,7 +69,7 @@ def trainable(
 
     It reports each evaluation's row, and at the end `status` and `time_to_target_s` as well.
     """
-    from algoray.cluster.trainable import make_trainable
+    from algoray.launch.trainable import make_trainable
 
     given = _given(options, workload=workload, framework=framework, submission=submission)
     return make_trainable(build_config(RunConfig, {"ruleset": "external", **given}))

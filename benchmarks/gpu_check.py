@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.facts import OFFICIAL_GPUS
-from algoray.trials.layout import local_gpus
-from algoray.trials.preflight import versions
+from algoray.runner.system.machine import local_gpus
+from algoray.trials.outcome import versions
 from algoray.workloads.registry import all_facts, find_facts
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -25,9 +25,9 @@ from algoray.cluster.feed import on_ray_data
 from algoray.datasets.imagenet.preparing import IMAGENET
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
-from algoray.trials.layout import local_cpus
-from algoray.trials.loader_rates import batches_per_s
-from algoray.trials.loaders import Loaders
+from algoray.runner.system.machine import local_cpus
+from algoray.trials.worker.loader_rates import batches_per_s
+from algoray.trials.worker.loaders import Loaders
 from algoray.workloads.registry import find_facts
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import algoray
-from algoray.runner.network import free_port, interface_of
+from algoray.runner.system.network import free_port, interface_of
 
 IDLE = """
 def get_batch_size(workload_name): return 16

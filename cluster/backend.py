@@ -16,26 +16,26 @@ from ray.train.backend import Backend, BackendConfig
 from algoray.cluster.board import ClusterBoard
 from algoray.cluster.feed import on_ray_data
 from algoray.runner.loop import Orders
-from algoray.runner.peers import Invitation, Lobby, Peers
-from algoray.runner.trainer import Seat
-from algoray.trials.layout import Layout
-from algoray.trials.station import Job, Station, serve
+from algoray.runner.system.peers import Invitation, Peers, Rendezvous
+from algoray.runner.trainer import RankInfo
+from algoray.trials.messages import Layout
+from algoray.trials.worker.train import Job, WorkerContext, serve
 
 # What a worker's process keeps between Ray Train's calls.
 _orders = Orders()
 _held: dict[str, Any] = {}
 
 
-def _open_lobby() -> Invitation:
-    lobby = _held["lobby"] = Lobby(ray.util.get_node_ip_address())
-    return lobby.invitation
+def _open_rendezvous() -> Invitation:
+    rendezvous = _held["rendezvous"] = Rendezvous(ray.util.get_node_ip_address())
+    return rendezvous.invitation
 
 
 def _meet(invitation: Invitation, rank: int, workers: int) -> None:
     # This runs on the main thread, which the training function does not.
     signal.signal(signal.SIGTERM, lambda *_: setattr(_orders, "suspend", True))
     _held["peers"] = (
-        Peers.join(invitation, rank, workers) if rank else _held["lobby"].admit(workers)
+        Peers.join(invitation, rank, workers) if rank else _held["rendezvous"].admit(workers)
     )
 
 
@@ -43,7 +43,7 @@ class _OwnGpus(Backend):
     """Each worker sees only what it was granted, as JAX needs."""
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        invitation, workers = worker_group.execute_single(0, _open_lobby), len(worker_group)
+        invitation, workers = worker_group.execute_single(0, _open_rendezvous), len(worker_group)
         ray.get(
             [
                 worker_group.execute_single_async(rank, _meet, invitation, rank, workers)
@@ -59,7 +59,7 @@ class _NodesGpus(_OwnGpus):
 
 
 @dataclass
-class Crew(BackendConfig):
+class MeshBackend(BackendConfig):
     in_pytorch: bool
 
     @property
@@ -69,28 +69,28 @@ class Crew(BackendConfig):
 
 def work(job: Job, layout: Layout, attempt: str) -> None:
     """The training function of every worker."""
-    context = ray.train.get_context()
+    train = ray.train.get_context()
     granted = tuple(map(str, ray.get_gpu_ids()))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if not layout.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Other trials may hold this node's GPUs.
-    seat = Seat(
+    rank_info = RankInfo(
         host=ray.util.get_node_ip_address(),
-        local_rank=context.get_local_rank(),
-        local_workers=context.get_local_world_size(),
-        node_rank=context.get_node_rank(),
+        local_rank=train.get_local_rank(),
+        local_workers=train.get_local_world_size(),
+        node_rank=train.get_node_rank(),
         gpu_index=visible.index(granted[0]) if granted else 0,
     )
-    station = Station(
+    context = WorkerContext(
         layout,
         ClusterBoard(),
         attempt,
-        seat,
+        rank_info,
         _held["peers"],
         own_process=True,
         gpu_ids=granted,
         launch_loaders=on_ray_data,
         orders=_orders,
     )
-    station.report.node_id = ray.get_runtime_context().get_node_id()
-    serve(station, job)
+    context.report.node_id = ray.get_runtime_context().get_node_id()
+    serve(context, job)

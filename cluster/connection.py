@@ -18,12 +18,12 @@ from typing import Any
 import psutil
 
 import algoray
-from algoray.cluster import janitor
-from algoray.cluster.chatter import chatter_to
-from algoray.runner.environment import environment
+from algoray.cluster import cleanup
+from algoray.cluster.logs import logs_to
 from algoray.runner.errors import UsageError
-from algoray.runner.patches import patched
-from algoray.trials.layout import local_cpus
+from algoray.runner.system.environment import environment
+from algoray.runner.system.machine import local_cpus
+from algoray.runner.system.patches import patched
 
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
 _LONGEST_FOLDER = 30
@@ -46,7 +46,7 @@ def connected(address: str | None = None, log: Path | None = None) -> Iterator[N
         if is_local(address):
             stack.enter_context(private_ray(log))
         else:
-            stack.enter_context(chatter_to(log))
+            stack.enter_context(logs_to(log))
             stack.enter_context(_joined(address or os.environ.get("RAY_ADDRESS") or "auto"))
         yield
 
@@ -126,7 +126,7 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(environment(private_settings()))
-        stack.enter_context(chatter_to(log))
+        stack.enter_context(logs_to(log))
         import ray
         from ray._private import ray_constants
 
@@ -157,7 +157,7 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
                 runtime_env={"env_vars": for_workers},
                 **resources,
             )
-        stack.enter_context(janitor.watching(folder, _offspring(ray)))
+        stack.enter_context(cleanup.watching(folder, _offspring(ray)))
         yield
 
 

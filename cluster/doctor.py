@@ -13,17 +13,21 @@ import ray
 from algoray.cluster import nodes
 from algoray.cluster.train import OnRay
 from algoray.datasets import catalogue
-from algoray.runner import frameworks, storage
-from algoray.runner.config import Options
+from algoray.runner import frameworks
 from algoray.runner.errors import AlgorayError
 from algoray.runner.facts import Framework, Kernels, Setup
-from algoray.runner.peers import Peers
+from algoray.runner.options.config import Options
+from algoray.runner.system import storage
+from algoray.runner.system.machine import has_gpus, local_gpus
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
-from algoray.trials import claims, preflight
-from algoray.trials.console import Quiet
-from algoray.trials.layout import Layout, has_gpus, local_gpus
-from algoray.trials.station import Station
-from algoray.trials.watch import Watch
+from algoray.trials import outcome
+from algoray.trials.driver import lock
+from algoray.trials.driver.console import Quiet
+from algoray.trials.driver.monitor import Monitor
+from algoray.trials.messages import Layout
+from algoray.trials.worker import preflight
+from algoray.trials.worker.context import WorkerContext
 
 _NUMBERS = 1 << 22
 _WAIT_S = 120.0
@@ -41,12 +45,14 @@ class Findings:
 def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
     """Return what one node has and sees."""
     found: dict[str, Any] = {"host": socket.gethostname(), "gpus": local_gpus(), "complaints": []}
-    found["versions"] = preflight.versions("jax") | preflight.versions("pytorch")
+    found["versions"] = outcome.versions("jax") | outcome.versions("pytorch")
     found["storage"], found["data"] = "shared", {}
     try:
         with storage.opened(out) as store:
             peers = Peers(rank=secrets.randbits(30))
-            preflight.check_storage(Station(Layout(), OnRay().board, attempt, peers=peers), store)
+            preflight.check_storage(
+                WorkerContext(Layout(), OnRay().board, attempt, peers=peers), store
+            )
     except AlgorayError as error:
         found["storage"] = "not shared"
         found["complaints"].append(str(error))
@@ -61,13 +67,15 @@ def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
     return found
 
 
-def _measure(framework: Framework, station: Station) -> float:
-    layout = station.layout
+def _measure(framework: Framework, context: WorkerContext) -> float:
+    layout = context.layout
     gpu = layout.gpu and has_gpus()
-    hardware = Hardware(station.seat, gpu, layout.devices_per_worker, 1, Setup(), Kernels(), None)
+    hardware = Hardware(
+        context.rank_info, gpu, layout.devices_per_worker, 1, Setup(), Kernels(), None
+    )
     module = importlib.import_module(f"algoray.trainers.{frameworks.family(framework)}_trainer")
-    trainer = module.Trainer(hardware, station.peers)
-    preflight.check_collective(station, trainer)
+    trainer = module.Trainer(hardware, context.peers)
+    preflight.check_collective(context, trainer)
     spent_s = []
     for _ in range(4):
         start = time.perf_counter()
@@ -80,11 +88,11 @@ def _measure(framework: Framework, station: Station) -> float:
 def examine(options: Options) -> Findings:
     """Check the connected cluster; `out` and `data_dir` must be settled."""
     findings, alive = Findings(), nodes.alive()
-    with claims.claimed(storage.join(options.out, ".doctor")) as claim:
+    with lock.locked(storage.join(options.out, ".doctor")) as held:
         asked = [
             ray.remote(_examine)
             .options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
-            .remote(claim.store.location, claim.attempt, options.data_dir or "")
+            .remote(held.store.location, held.attempt, options.data_dir or "")
             for node in alive
         ]
         for node, answer in zip(alive, asked, strict=True):
@@ -137,23 +145,23 @@ def _widest_layout() -> Layout:
 def _try_collective(findings: Findings, options: Options) -> None:
     framework, layout, launcher = options.framework, _widest_layout(), OnRay()
     assert framework, "chosen by the caller"
-    watch = Watch(launcher.board, secrets.token_hex(6), layout, Quiet())
+    monitor = Monitor(launcher.board, secrets.token_hex(6), layout, Quiet())
     deadline = time.monotonic() + 2 * _WAIT_S
 
     def give_up() -> None:
         if time.monotonic() > deadline:
             raise AlgorayError(f"It has not finished after {2 * _WAIT_S:g} s.")
 
-    watch.check = give_up
+    monitor.check = give_up
     try:
         patient = options.model_copy(update={"wait_for_nodes": _WAIT_S})
-        launcher.run(functools.partial(_measure, framework), patient, watch)
+        launcher.run(functools.partial(_measure, framework), patient, monitor)
     except AlgorayError as error:
         findings.failures.append(
             f"The {framework} collective failed: {str(error).splitlines()[-1]} Open all ports "
             "between the nodes, and set NCCL_SOCKET_IFNAME where they have several interfaces."
         )
     else:
-        speed = watch.reports[0].answer if layout.devices > 1 else None
+        speed = monitor.reports[0].answer if layout.devices > 1 else None
         findings.collectives[framework] = {"layout": str(layout), "megabytes_per_s": speed}
-    launcher.board.clear(watch.attempt)
+    launcher.board.clear(monitor.attempt)

@@ -10,8 +10,8 @@ import ray
 
 from algoray.cluster import nodes
 from algoray.runner.errors import WorkerLostError
-from algoray.trials.board import Report
-from algoray.trials.watch import Watch
+from algoray.trials.driver.monitor import Monitor
+from algoray.trials.messages import WorkerStatus
 
 _GLANCES = 20
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -38,7 +38,7 @@ def _kill(pid: int) -> None:
         psutil.Process(pid).kill()
 
 
-def _on_node_of(report: Report, function: Callable[[int], Any]) -> Any:
+def _on_node_of(report: WorkerStatus, function: Callable[[int], Any]) -> Any:
     there: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": report.node_id}}
     return ray.remote(function).options(**there).remote(report.pid)
 
@@ -46,32 +46,32 @@ def _on_node_of(report: Report, function: Callable[[int], Any]) -> Any:
 class Health:
     """Workers report from a thread, which code that holds Python's lock can silence for long."""
 
-    def __init__(self, watch: Watch, frozen_after_s: float) -> None:
-        self._watch = watch
+    def __init__(self, monitor: Monitor, frozen_after_s: float) -> None:
+        self._watch = monitor
         self._limit_s = frozen_after_s
-        self._excused = [0.0] * watch.layout.workers
+        self._excused = [0.0] * monitor.layout.workers
         self._looks: dict[int, tuple[Any, float]] = {}
         self._nodes_checked = 0.0
         self._step, self._step_began_s = -1, 0.0
         self._began = time.monotonic()
 
     def check(self) -> None:
-        watch, now = self._watch, time.monotonic()
-        for rank, report in enumerate(watch.reports):
-            silent_s = now - max(watch.heard[rank], self._excused[rank])
+        monitor, now = self._watch, time.monotonic()
+        for rank, report in enumerate(monitor.reports):
+            silent_s = now - max(monitor.heard[rank], self._excused[rank])
             if not report.beats and now - self._began > _START_S:
                 raise WorkerLostError(f"Worker {rank} has not started within {_START_S:g} s.")
             if report.beats and not report.done and silent_s > self._limit_s:
                 self._look(rank, now)
             else:
                 self._looks.pop(rank, None)
-        self._check_progress(watch.reports[0])
+        self._check_progress(monitor.reports[0])
         if now - self._nodes_checked > _NODES_EVERY_S:
             self._nodes_checked = now
-            if not watch.word.suspend and nodes.draining() & {r.node_id for r in watch.reports}:
-                watch.word.suspend = watch.draining = True
+            if not monitor.word.suspend and nodes.draining() & {r.node_id for r in monitor.reports}:
+                monitor.word.suspend = monitor.draining = True
 
-    def _check_progress(self, leader: Report) -> None:
+    def _check_progress(self, leader: WorkerStatus) -> None:
         """Notice a step that hangs, as in a collective, while its process goes on reporting."""
         if leader.step != self._step:
             self._step, self._step_began_s = leader.step, leader.clock_s

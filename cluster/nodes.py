@@ -8,10 +8,11 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from algoray.runner.config import QUEUE_S, WAIT_S
 from algoray.runner.errors import UsageError
-from algoray.trials.layout import Layout, Node
-from algoray.trials.watch import TICK_S, Watch
+from algoray.runner.options.config import QUEUE_S, WAIT_S
+from algoray.trials.driver.layout import Node
+from algoray.trials.driver.monitor import TICK_S, Monitor
+from algoray.trials.messages import Layout
 
 _ACCELERATOR = "accelerator_type:"
 # An autoscaler's "no limit" is taken as this many nodes.
@@ -68,15 +69,15 @@ def _bundle(layout: Layout, workers: int) -> dict[str, float]:
 
 
 @contextmanager
-def reserved(watch: Watch, wait_s: float | None) -> Iterator[PlacementGroup]:
+def reserved(monitor: Monitor, wait_s: float | None) -> Iterator[PlacementGroup]:
     """Hold a bundle on each of the layout's nodes; they are freed if this process dies."""
-    layout, limit_s = watch.layout, wait_s or WAIT_S
+    layout, limit_s = monitor.layout, wait_s or WAIT_S
     bundles = [_bundle(layout, workers) for workers in layout.per_node]
     group = ray.util.placement_group(bundles, "STRICT_SPREAD")
     try:
         start, next_word_s = time.monotonic(), 5.0
         while not group.wait(5 * TICK_S):
-            watch.tick()
+            monitor.tick()
             waited_s, free = time.monotonic() - start, ray.available_resources()
             state = f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free"
             if waited_s > limit_s:
@@ -86,7 +87,7 @@ def reserved(watch: Watch, wait_s: float | None) -> Iterator[PlacementGroup]:
                 )
             if waited_s > next_word_s:
                 limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
-                watch.view.say(f"Waiting{limit} for {layout}; {state}.")
+                monitor.view.say(f"Waiting{limit} for {layout}; {state}.")
                 next_word_s = 2 * next_word_s + 60
         yield group
     finally:

@@ -25,13 +25,13 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from algoray.cluster import backend, nodes
 from algoray.cluster.board import ClusterBoard
 from algoray.cluster.health import Health
-from algoray.runner.config import Options
 from algoray.runner.errors import TrialError, UsageError, WorkerLostError
-from algoray.trials.board import Board
-from algoray.trials.failures import OUT_OF_MEMORY
-from algoray.trials.layout import Node
-from algoray.trials.station import Job
-from algoray.trials.watch import TICK_S, Watch
+from algoray.runner.options.config import Options
+from algoray.trials.driver.layout import Node
+from algoray.trials.driver.monitor import TICK_S, Monitor
+from algoray.trials.messages import Board
+from algoray.trials.worker.context import Job
+from algoray.trials.worker.failures import OUT_OF_MEMORY
 
 _CONTROLLER_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -105,34 +105,36 @@ class OnRay:
     def nodes(self) -> Sequence[Node]:
         return nodes.possible()
 
-    def run(self, job: Job, options: Options, watch: Watch) -> None:
+    def run(self, job: Job, options: Options, monitor: Monitor) -> None:
         with (
-            nodes.reserved(watch, options.wait_for_nodes) as group,
+            nodes.reserved(monitor, options.wait_for_nodes) as group,
             tempfile.TemporaryDirectory(prefix="algoray-", ignore_cleanup_errors=True) as scratch,
         ):
-            controller, run = self._trainer(job, options, watch, group, scratch).start()
+            controller, run = self._trainer(job, options, monitor, group, scratch).start()
             try:
-                _follow(watch, Health(watch, options.frozen_after), controller, run)
+                _follow(monitor, Health(monitor, options.frozen_after), controller, run)
             except BaseException:
-                watch.word.abort = True
-                watch.announce()
+                monitor.word.abort = True
+                monitor.announce()
                 raise
             finally:
                 # Workers that leave by themselves free their GPUs before the next trial comes.
-                ray.wait([run], timeout=_LEAVING_S if watch.reports[0].beats else 0)
+                ray.wait([run], timeout=_LEAVING_S if monitor.reports[0].beats else 0)
                 ray.kill(controller)
 
-    def _trainer(self, job: Job, options: Options, watch: Watch, group: Any, scratch: str) -> Any:
-        layout = watch.layout
+    def _trainer(
+        self, job: Job, options: Options, monitor: Monitor, group: Any, scratch: str
+    ) -> Any:
+        layout = monitor.layout
         environment: dict[str, Any] = {"env_vars": {"OMP_NUM_THREADS": str(layout.threads)}}
         if self._requirements:
             environment["pip"] = self._requirements
-        work = functools.partial(backend.work, job, layout, watch.attempt)
+        work = functools.partial(backend.work, job, layout, monitor.attempt)
         bundles = [node for node, workers in enumerate(layout.per_node) for _ in range(workers)]
         return _Trainer(
             lambda config: work(),
             train_loop_config={"group": group, "bundles": bundles},
-            backend_config=backend.Crew(options.framework == "pytorch"),
+            backend_config=backend.MeshBackend(options.framework == "pytorch"),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=layout.workers,
                 use_gpu=layout.gpu,
@@ -140,7 +142,7 @@ class OnRay:
             ),
             # Ray would retry a submission's own errors too, so restarts are left to us.
             run_config=ray.train.RunConfig(  # type: ignore[call-arg]
-                name=watch.attempt,
+                name=monitor.attempt,
                 storage_path=scratch,
                 failure_config=ray.train.FailureConfig(controller_failure_limit=0),  # type: ignore[call-arg]
                 worker_runtime_env=environment,
@@ -148,11 +150,11 @@ class OnRay:
         )
 
 
-def _follow(watch: Watch, health: Health, controller: Any, run: Any) -> None:
+def _follow(monitor: Monitor, health: Health, controller: Any, run: Any) -> None:
     while True:
         ended, _ = ray.wait([run], timeout=TICK_S)
-        watch.tick()
-        if watch.done:
+        monitor.tick()
+        if monitor.done:
             return
         if ended:
             raise _why_ended(controller)

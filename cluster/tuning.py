@@ -11,10 +11,10 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from algoray.cluster.train import OnRay
-from algoray.runner.environment import environment
-from algoray.trials.layout import Layout
-from algoray.trials.sweep.conductor import Conductor, Slot
-from algoray.trials.sweep.member import Relay, run_member
+from algoray.runner.system.environment import environment
+from algoray.trials.messages import Layout
+from algoray.trials.sweep.scheduler import SweepScheduler, SweepTrial
+from algoray.trials.sweep.trial import Relay, run_sweep_trial
 
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": 1,
@@ -37,17 +37,17 @@ def beside_the_driver(function: Callable[..., Any]) -> Any:
 def _trial(requirements: Sequence[str], layout: Layout, config: dict[str, Any]) -> dict[str, Any]:
     launcher = OnRay(requirements)
     view = Relay(launcher.board, config["key"])
-    return {"error": run_member(ray.get(config["plan"][0]), launcher, layout, view) or ""}
+    return {"error": run_sweep_trial(ray.get(config["plan"][0]), launcher, layout, view) or ""}
 
 
 class _FromConductor(Searcher):
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, scheduler: SweepScheduler) -> None:
         super().__init__()
-        self._conductor = conductor
-        self.slots: dict[str, Slot] = {}
+        self._conductor = scheduler
+        self.slots: dict[str, SweepTrial] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if (slot := self._conductor.next_slot()) is None:
+        if (slot := self._conductor.next_trial()) is None:
             return Searcher.FINISHED
         self.slots[trial_id] = slot
         return {"key": slot.key, "plan": [ray.put(slot.plan)]}
@@ -65,8 +65,8 @@ class _FromConductor(Searcher):
 
 
 class _Ticker(tune.Callback):
-    def __init__(self, conductor: Conductor) -> None:
-        self._conductor = conductor
+    def __init__(self, scheduler: SweepScheduler) -> None:
+        self._conductor = scheduler
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         self._conductor.tick()
@@ -75,12 +75,12 @@ class _Ticker(tune.Callback):
         return {}
 
 
-def successive_halving() -> Callable[[Slot], bool]:
+def successive_halving() -> Callable[[SweepTrial], bool]:
     """Return Tune's ASHA on the submission's clock, with one of its own for each study."""
     schedulers: dict[tuple[str, int], ASHAScheduler] = {}
     known: set[str] = set()
 
-    def lags(slot: Slot) -> bool:
+    def lags(slot: SweepTrial) -> bool:
         schedule, row = slot.plan.schedule, slot.report.evaluation
         if (place := (slot.workload, slot.planned.study)) not in schedulers:
             schedulers[place] = ASHAScheduler(
@@ -104,7 +104,7 @@ def successive_halving() -> Callable[[Slot], bool]:
 
 
 def tune_all(
-    conductor: Conductor, layout: Layout, at_once: int, requirements: Sequence[str]
+    scheduler: SweepScheduler, layout: Layout, at_once: int, requirements: Sequence[str]
 ) -> None:
     """Run trials until the conductor has no more."""
 
@@ -118,7 +118,7 @@ def tune_all(
         tune.Tuner(
             beside_the_driver(trial),
             tune_config=tune.TuneConfig(
-                search_alg=_FromConductor(conductor),
+                search_alg=_FromConductor(scheduler),
                 num_samples=-1,
                 max_concurrent_trials=at_once,
                 # Only the supervisor is reused; every trial's workers are new processes.
@@ -126,6 +126,6 @@ def tune_all(
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                name="sweep", storage_path=scratch, verbose=0, callbacks=[_Ticker(conductor)]
+                name="sweep", storage_path=scratch, verbose=0, callbacks=[_Ticker(scheduler)]
             ),
         ).fit()

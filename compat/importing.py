@@ -13,7 +13,7 @@ from typing import Any
 
 from algoray.compat import siblings
 from algoray.compat.official_names import take_modules
-from algoray.runner.snapshot import SUBMISSION_PACKAGE
+from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
 
 # Checkpoints name classes by their module, so these may not depend on where the files lie.
 _ENTRY = "__entry__"

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from algoray.runner.patches import patched
+from algoray.runner.system.patches import patched
 
 _clip = jnp.clip
 _OLD_CLIP_NAMES = {"a_min": "min", "a_max": "max"}

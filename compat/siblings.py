@@ -46,7 +46,7 @@ def at(base: Path, parts: Sequence[str]) -> Path | None:
 
 def requirements(folder: Path) -> list[str]:
     """Return the lines of the folder's `requirements.txt`."""
-    from algoray.runner.user_files import decode
+    from algoray.runner.options.user_files import decode
 
     path = folder / "requirements.txt"
     lines = decode(path.read_bytes()).splitlines() if path.is_file() else []

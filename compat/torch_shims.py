@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from algoray.runner.patches import patched
+from algoray.runner.system.patches import patched
 from algoray.trainers import torch_mesh
 
 

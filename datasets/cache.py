@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from algoray.runner.errors import NotPreparedError, UsageError
-from algoray.runner.files import checksum, require_version, write_atomically
+from algoray.runner.system.files import checksum, require_version, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

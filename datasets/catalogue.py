@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from algoray.datasets.cache import MANIFEST, Cache, cache_folder
 from algoray.datasets.corpus import MODULES, find_corpus
 from algoray.datasets.preparation import Executor, prepare
-from algoray.runner import storage
-from algoray.runner.config import cache_home
 from algoray.runner.errors import StorageError, UsageError
+from algoray.runner.options.config import cache_home
+from algoray.runner.system import storage
 
 
 class State(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algoray.runner.errors import UsageError
-from algoray.runner.meter import meter
+from algoray.runner.system.meter import meter
 
 # A server that holds the same files by name, for machines that cannot reach the publisher.
 MIRROR_VARIABLE = "ALGORAY_MIRROR"

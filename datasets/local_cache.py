@@ -14,10 +14,10 @@ import filelock
 
 from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder
 from algoray.datasets.corpus import MODULES, find_corpus
-from algoray.runner import storage
 from algoray.runner.errors import NotPreparedError, UsageError
-from algoray.runner.files import require_writable
-from algoray.runner.meter import meter
+from algoray.runner.system import storage
+from algoray.runner.system.files import require_writable
+from algoray.runner.system.meter import meter
 
 _STREAMS = 4
 

@@ -13,8 +13,8 @@ from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.download import fetch
 from algoray.runner.errors import NewerFormatError, StorageError, UsageError, require_modules
-from algoray.runner.files import exclusive, require_writable, write_atomically
-from algoray.runner.meter import meter
+from algoray.runner.system.files import exclusive, require_writable, write_atomically
+from algoray.runner.system.meter import meter
 
 # A task returns its complaint, if any, so that no executor can wrap it in a traceback.
 Task: TypeAlias = Callable[[], str | None]

@@ -9,7 +9,7 @@ from typing import Any
 
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
-from algoray.runner.events import masked_crc
+from algoray.runner.records.events import masked_crc
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from algoray.runner.errors import UsageError
-from algoray.runner.meter import meter
+from algoray.runner.system.meter import meter
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".tar")
 

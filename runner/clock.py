@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from algoray.runner.peers import Peers
 from algoray.runner.progress import Progress
+from algoray.runner.system.peers import Peers
 
 Account: TypeAlias = Literal["submission_s", "eval_s", "logging_s"]
 

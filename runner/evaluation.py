@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from algoray.runner.data import Metric, Share, Source, Split
-from algoray.runner.peers import Peers
 from algoray.runner.progress import Row
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Predictor, State, Trainer
 
 

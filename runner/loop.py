@@ -12,8 +12,8 @@ from algoray.runner.errors import SuspendedError
 from algoray.runner.facts import Target
 from algoray.runner.learner import Learner
 from algoray.runner.pacing import Pacer
-from algoray.runner.peers import Peers
 from algoray.runner.progress import Ending, Progress, Row
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from algoray.runner.errors import TrialError
-from algoray.runner.peers import Peers
+from algoray.runner.system.peers import Peers
 
 Mark = Callable[[], Any]
 # An ordinary step waits only for work and messages that are this many steps old.

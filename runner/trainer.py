@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch
 from algoray.runner.facts import Kernels, Ruleset, Setup
-from algoray.runner.snapshot import Codec
 
 
 class State(NamedTuple):
@@ -22,7 +22,7 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One worker's place in a trial."""
 
     host: str = "127.0.0.1"
@@ -37,7 +37,7 @@ class Seat:
 class Hardware:
     """What a trainer needs to set its framework up."""
 
-    seat: Seat
+    rank_info: RankInfo
     gpu: bool
     devices: int
     threads: int

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from algoray.runner import storage
 from algoray.runner.errors import UsageError
+from algoray.runner.system import storage
 from algoray.scoring.versions import TARGETS
 
 REPORT_NAME = "report.html"

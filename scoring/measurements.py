@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from algoray.runner.user_files import decode
+from algoray.runner.options.user_files import decode
 
 Floats = NDArray[np.float64]
 

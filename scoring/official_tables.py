@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from algoray.runner.files import require_writable, write_atomically, writing
+from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring import profiles
 from algoray.scoring.records import Trial
 from algoray.scoring.scoreboard import Scoreboard, Standing

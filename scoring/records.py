@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from algoray.runner.files import require_version
-from algoray.runner.user_files import decode
+from algoray.runner.options.user_files import decode
+from algoray.runner.system.files import require_version
 from algoray.scoring.layout import Place, Skipped
 from algoray.scoring.measurements import Curve, UnreadableError, read_curve
 from algoray.scoring.versions import TARGETS, Target

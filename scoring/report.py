@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from algoray.runner.files import require_writable, write_atomically, writing
+from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring import figure_style, figures, profiles
 from algoray.scoring.console import spell_seconds
 from algoray.scoring.layout import REPORT_NAME

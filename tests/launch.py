@@ -11,19 +11,19 @@ import tempfile
 import time
 from pathlib import Path
 
-from algoray.cluster.running import plan_trial
-from algoray.runner.config import RunConfig, build_config
+from algoray.launch.run import plan_trial
 from algoray.runner.errors import WorkerLostError
-from algoray.runner.files import write_atomically
-from algoray.runner.peers import Lobby, Peers
-from algoray.runner.trainer import Seat
-from algoray.trials import claims, folder, interrupts
-from algoray.trials.layout import Node
-from algoray.trials.station import Station, serve
-from algoray.trials.supervision import lay_out, supervise
+from algoray.runner.options.config import RunConfig, build_config
+from algoray.runner.system.files import write_atomically
+from algoray.runner.system.peers import Peers, Rendezvous
+from algoray.runner.trainer import RankInfo
+from algoray.trials.driver import folder, interrupts, lock
+from algoray.trials.driver.layout import Node
+from algoray.trials.run import lay_out, supervise
+from algoray.trials.worker.context import WorkerContext, serve
 
 _PRELOADED = [
-    "algoray.trials.worker",
+    "algoray.trials.worker.attempt",
     "algoray.trainers.jax_trainer",
     "algoray.trainers.torch_trainer",
     "flax.linen",
@@ -57,16 +57,16 @@ def _work(job, layout, board, attempt, rank, mailbox, variables):
     # Compiling is most of a short trial's time.
     os.environ.update({"XLA_FLAGS": "--xla_backend_optimization_level=0", **variables})
     if rank == 0:
-        lobby = Lobby("127.0.0.1")
+        rendezvous = Rendezvous("127.0.0.1")
         for _ in range(layout.workers - 1):
-            mailbox.put(lobby.invitation)
-        peers = lobby.admit(layout.workers)
+            mailbox.put(rendezvous.invitation)
+        peers = rendezvous.admit(layout.workers)
     else:
         peers = Peers.join(mailbox.get(), rank, layout.workers)
-    seat = Seat(local_rank=rank, local_workers=layout.workers)
-    station = Station(layout, board, attempt, seat, peers, own_process=True)
-    signal.signal(signal.SIGTERM, lambda *_: setattr(station.orders, "suspend", True))
-    serve(station, job)
+    rank_info = RankInfo(local_rank=rank, local_workers=layout.workers)
+    context = WorkerContext(layout, board, attempt, rank_info, peers, own_process=True)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(context.orders, "suspend", True))
+    serve(context, job)
     os._exit(0)
 
 
@@ -86,20 +86,20 @@ class Processes:
     def nodes(self):
         return [Node(cpus=8)]
 
-    def run(self, job, options, watch):
+    def run(self, job, options, monitor):
         mailbox = _context().SimpleQueue()
-        common = job, watch.layout, self.board, watch.attempt
+        common = job, monitor.layout, self.board, monitor.attempt
         workers = [
             _context().Process(target=_work, args=(*common, rank, mailbox, dict(os.environ)))
-            for rank in range(watch.layout.workers)
+            for rank in range(monitor.layout.workers)
         ]
         for worker in workers:
             worker.start()
         try:
             while True:
                 dead = [rank for rank, worker in enumerate(workers) if worker.exitcode]
-                watch.tick()
-                if watch.done:
+                monitor.tick()
+                if monitor.done:
                     return
                 if dead:
                     raise WorkerLostError(f"Worker {dead[0]} died.")
@@ -130,12 +130,12 @@ def train(workload, framework, out, workers=1, view=None, **options):
     plan = plan_trial(build_config(RunConfig, defaults | given | options))
     scratch = tempfile.mkdtemp()
     try:
-        with claims.claimed(plan.folder) as claim, interrupts.caught() as signals:
-            plan, finished = folder.admit(plan, claim.store)
+        with lock.locked(plan.folder) as held, interrupts.caught() as signals:
+            plan, finished = folder.admit(plan, held.store)
             launcher = Processes(scratch)
             layout = lay_out(plan, launcher.nodes())
             return finished or supervise(
-                plan, claim, launcher, layout, view or Transcript(), signals
+                plan, held, launcher, layout, view or Transcript(), signals
             )
     finally:
         shutil.rmtree(scratch)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
 from algoray.runner.errors import UsageError
-from algoray.runner.files import write_atomically
-from algoray.runner.snapshot import Op, Reader, Writer
+from algoray.runner.system.files import write_atomically
 from algoray.runner.trainer import State
 from algoray.trainers import jax_mesh
 from algoray.trainers.jax_sharding import split_layout

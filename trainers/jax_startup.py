@@ -6,8 +6,8 @@ import os
 import jax
 
 from algoray.runner.errors import UsageError
-from algoray.runner.network import free_port
-from algoray.runner.peers import Peers
+from algoray.runner.system.network import free_port
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trainers import jax_mesh
 
@@ -82,7 +82,7 @@ def _choose_cache(hardware: Hardware) -> None:
 
 
 def _join(hardware: Hardware, peers: Peers) -> None:
-    host = hardware.seat.host
+    host = hardware.rank_info.host
     from jax._src.lib import _jax
 
     # Gloo would advertise whatever the host's name resolves to, and JAX has no setting.

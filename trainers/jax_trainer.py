@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
-from algoray.runner.peers import Peers
-from algoray.runner.snapshot import Codec
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware, Keys, Predictor, State
 from algoray.trainers import jax_mesh, jax_startup
 from algoray.trainers.jax_codec import JaxCodec

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
 from algoray.runner.errors import TrialError
-from algoray.runner.files import write_atomically
-from algoray.runner.snapshot import Op, Reader, Writer
+from algoray.runner.system.files import write_atomically
 from algoray.runner.trainer import State
 from algoray.trainers import torch_mesh, torch_sharding
 

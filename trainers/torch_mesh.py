@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from algoray.runner.network import interface_of
+from algoray.runner.system.network import interface_of
 
 _device: torch.device | None = None
 

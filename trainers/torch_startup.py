@@ -10,10 +10,10 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from algoray.runner.environment import environment
 from algoray.runner.errors import UsageError
-from algoray.runner.network import interface_of
-from algoray.runner.peers import Peers
+from algoray.runner.system.environment import environment
+from algoray.runner.system.network import interface_of
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trainers import torch_mesh
 
@@ -31,16 +31,16 @@ def gpu_environment(hardware: Hardware) -> dict[str, str]:
 
 
 def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> None:
-    seat = hardware.seat
+    rank_info = hardware.rank_info
     # Submissions read the ranks at import.
     settings: dict[str, object] = {
         "RANK": peers.rank,
         "WORLD_SIZE": peers.workers,
         # They also take it for their card's index, which differs past ten GPUs a node.
-        "LOCAL_RANK": seat.gpu_index if hardware.gpu else seat.local_rank,
-        "LOCAL_WORLD_SIZE": seat.local_workers,
-        "NODE_RANK": seat.node_rank,
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(seat.host),
+        "LOCAL_RANK": rank_info.gpu_index if hardware.gpu else rank_info.local_rank,
+        "LOCAL_WORLD_SIZE": rank_info.local_workers,
+        "NODE_RANK": rank_info.node_rank,
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(rank_info.host),
         # PyTorch caches compiled code by default, which would shorten the clock unseen.
         "TORCHINDUCTOR_CACHE_DIR": hardware.compile_cache / "torch"
         if hardware.compile_cache
@@ -54,7 +54,9 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
             f"PyTorch {torch.__version__} cannot use the GPUs. Install algoray's [cuda] extra, "
             "or run with --device cpu."
         )
-    torch_mesh.use(torch.device("cuda", seat.gpu_index) if hardware.gpu else torch.device("cpu"))
+    torch_mesh.use(
+        torch.device("cuda", rank_info.gpu_index) if hardware.gpu else torch.device("cpu")
+    )
     _choose_kernels(hardware)
     # A process group puts its rank before each line of a traceback, also in a user's own process.
     cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
@@ -74,7 +76,7 @@ def _choose_kernels(hardware: Hardware) -> None:
 
 
 def _join(hardware: Hardware, peers: Peers) -> None:
-    host = hardware.seat.host
+    host = hardware.rank_info.host
     # Left to itself, the store listens on every interface.
     server = socket.create_server((host, 0)) if peers.leads else None
     host, port = peers.decide(lambda: (host, server.getsockname()[1] if server else 0))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
-from algoray.runner.peers import Peers
-from algoray.runner.snapshot import Codec
+from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware, Keys, Predictor, State
 from algoray.trainers import torch_mesh, torch_sharding, torch_startup
 from algoray.trainers.numpy_keys import NumpyKeys

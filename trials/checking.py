@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Literal
 
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
-from algoray.runner.result import RESULT, Result
-from algoray.trials import claims, folder
-from algoray.trials.console import Quiet
+from algoray.runner.records.result import RESULT, Result
+from algoray.trials.driver import folder, lock
+from algoray.trials.driver.console import Quiet
+from algoray.trials.driver.interrupts import Interrupts
 from algoray.trials.in_process import InProcess
-from algoray.trials.interrupts import Interrupts
-from algoray.trials.plan import Plan
-from algoray.trials.supervision import lay_out, supervise
+from algoray.trials.messages import Plan
+from algoray.trials.run import lay_out, supervise
 
 # With no period to speak of, only the first step and the last are evaluated.
 SETTINGS = {
@@ -50,10 +50,10 @@ def keep_quiet() -> None:
 
 def _run(plan: Plan) -> Result:
     launcher = InProcess(plan.framework)
-    with claims.claimed(plan.folder) as claim:
-        plan, _ = folder.admit(plan, claim.store)
+    with lock.locked(plan.folder) as held:
+        plan, _ = folder.admit(plan, held.store)
         layout = lay_out(plan, launcher.nodes())
-        return supervise(plan, claim, launcher, layout, Quiet(), Interrupts())
+        return supervise(plan, held, launcher, layout, Quiet(), Interrupts())
 
 
 def check_workload(plan: Plan) -> Verdict:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from algoray.runner.facts import OFFICIAL_GPUS, budget_s
 from algoray.runner.trainer import Hardware
-from algoray.trials.layout import counted
-from algoray.trials.plan import Plan
+from algoray.runner.wording import counted
+from algoray.trials.messages import Plan
 
 
 def of_plan(plan: Plan) -> Iterator[str]:

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from algoray.runner.config import Options
 from algoray.runner.errors import AlgorayError
-from algoray.trials.board import Board, MemoryBoard
-from algoray.trials.layout import Node, this_machine
-from algoray.trials.station import Job, Station, serve
-from algoray.trials.watch import TICK_S, Watch
+from algoray.runner.options.config import Options
+from algoray.trials.driver.layout import Node, this_machine
+from algoray.trials.driver.monitor import TICK_S, Monitor
+from algoray.trials.messages import Board, MemoryBoard
+from algoray.trials.worker.context import Job, WorkerContext, serve
 
 
 class InProcess:
@@ -22,27 +22,27 @@ class InProcess:
         node = this_machine()
         return [replace(node, gpus=min(node.gpus, 1)) if self._framework == "pytorch" else node]
 
-    def run(self, job: Job, options: Options, watch: Watch) -> None:
+    def run(self, job: Job, options: Options, monitor: Monitor) -> None:
         ended = threading.Event()
 
         def keep_watch() -> None:
             while not ended.wait(2 * TICK_S):
                 try:
-                    watch.announce()
-                    watch.tick()
+                    monitor.announce()
+                    monitor.tick()
                 except AlgorayError:
                     continue  # A failure is raised by the last tick, where it can be caught.
                 except KeyboardInterrupt:
                     _thread.interrupt_main()
                     return
 
-        watch.tick()
+        monitor.tick()
         watcher = threading.Thread(target=keep_watch, daemon=True)
         watcher.start()
         try:
             # The job keeps the caller's thread, so that a debugger can stop in it.
-            serve(Station(watch.layout, self.board, watch.attempt), job)
+            serve(WorkerContext(monitor.layout, self.board, monitor.attempt), job)
         finally:
             ended.set()
             watcher.join()
-        watch.tick()
+        monitor.tick()

@@ -1,17 +1,21 @@
 """A trial's result, from its plan and how far it got."""
 
 import hashlib
+import importlib.metadata
+import platform
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from algoray.runner.blobs import raw_bytes
+from algoray import __version__
+from algoray.runner.checkpoint.blobs import raw_bytes
+from algoray.runner.facts import Framework
 from algoray.runner.progress import Progress
-from algoray.runner.result import Result
+from algoray.runner.records.result import Result
 from algoray.trials import departures
-from algoray.trials.plan import Plan
-from algoray.trials.preflight import versions
+from algoray.trials.messages import Plan
 
 
 def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
@@ -56,3 +60,14 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         submission_sha256=plan.entry.sha256,
         **more,
     )
+
+
+_LIBRARIES = {"jax": ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint"), "pytorch": ("torch",)}
+
+
+def versions(framework: Framework) -> dict[str, str]:
+    found = {"algoray": __version__, "python": platform.python_version()}
+    for name in ("numpy", "pyarrow", "ray", *_LIBRARIES[framework]):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from algoray.datasets.local_cache import corpora_of, local_copy
-from algoray.runner import storage
-from algoray.runner.config import Options, cache_home, default_data_dir
 from algoray.runner.data import Source
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Facts
+from algoray.runner.options.config import Options, cache_home, default_data_dir
+from algoray.runner.system import storage
 
 # Picklable, so that any process on the node can open the same data.
 Opener: TypeAlias = Callable[[], Source]

@@ -11,9 +11,9 @@ import cyclopts
 
 from algoray.cli.options import Switch, output_kept_for_json, with_options
 from algoray.cli.tables import print_table
-from algoray.runner.config import Options, build_config
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
-from algoray.runner.files import strict_json
+from algoray.runner.options.config import Options, build_config
+from algoray.runner.system.files import strict_json
 
 app = cyclopts.App(name="bench", help="Measure the speed of data loading and of steps.")
 
@@ -69,8 +69,8 @@ def data(
         Print JSON instead of a table.
     """
     from algoray.cluster.connection import connected
-    from algoray.trials import bench_data
-    from algoray.trials.layout import local_cpus
+    from algoray.runner.system.machine import local_cpus
+    from algoray.trials.bench import loading
     from algoray.trials.sources import opener, settle_locations
     from algoray.workloads.registry import find_facts
 
@@ -82,16 +82,16 @@ def data(
     require_modules(facts.needs, f"The workload {facts.name}")
     with output_kept_for_json(json), ExitStack() as stack:
         reopen, launch = opener(facts, given), None
-        counts = loader_workers or bench_data.default_counts(reopen().costly)
+        counts = loader_workers or loading.default_counts(reopen().costly)
         if any(counts) and not given.in_process:
             stack.enter_context(connected())
             from algoray.cluster.feed import on_ray_data
 
             launch = on_ray_data
         batch_size = given.batch_size or facts.batch_size
-        bench = bench_data.Bench(facts, batch_size, counts, seconds, launch, _Notes().say)
-        forms = [bench.measure(*form) for form in bench_data.forms_of(reopen).items()]
-    needed = bench_data.a100_examples_per_s(facts)
+        bench = loading.Bench(facts, batch_size, counts, seconds, launch, _Notes().say)
+        forms = [bench.measure(*form) for form in loading.forms_of(reopen).items()]
+    needed = loading.a100_examples_per_s(facts)
     if json:
         head = {"workload": workload, "batch_size": batch_size, "cores": local_cpus()}
         caches = [dataclasses.asdict(form) for form in forms]
@@ -151,9 +151,9 @@ def step(
     json
         Print JSON instead of a table.
     """
-    from algoray.cluster.benching import plan_timings, time_plans
-    from algoray.trials.bench_step import beyond, framework_ratios
-    from algoray.trials.step_timing import Length
+    from algoray.launch.bench import plan_timings, time_plans
+    from algoray.trials.bench.steps import beyond, framework_ratios
+    from algoray.trials.worker.step_timing import Length
 
     _require_positive(steps=steps, warm_up=warm_up, seconds=seconds, tolerance=tolerance)
     if not workloads:

@@ -14,15 +14,16 @@ from cyclopts import Parameter
 
 from algoray.cli.options import Switch, with_options
 from algoray.cli.tables import print_table
-from algoray.runner import search_space
-from algoray.runner.config import RunConfig, build_config
-from algoray.runner.environment import environment
 from algoray.runner.errors import TrialError
-from algoray.runner.files import strict_json
-from algoray.runner.meter import meter
+from algoray.runner.options import search_space
+from algoray.runner.options.config import RunConfig, build_config
+from algoray.runner.system.environment import environment
+from algoray.runner.system.files import strict_json
+from algoray.runner.system.meter import meter
 from algoray.trials import checking
-from algoray.trials.layout import this_machine
-from algoray.trials.plan import Plan, make_plan, read_entry, settle
+from algoray.trials.driver.layout import this_machine
+from algoray.trials.driver.plan import make_plan, read_entry, settle
+from algoray.trials.messages import Plan
 from algoray.trials.sweep.planning import own_space
 from algoray.workloads.registry import base_names
 

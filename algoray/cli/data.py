@@ -8,10 +8,10 @@ import cyclopts
 
 from algoray.cli.options import Switch
 from algoray.cli.tables import print_table
-from algoray.runner import storage
-from algoray.runner.config import default_data_dir
 from algoray.runner.errors import UsageError
-from algoray.runner.files import strict_json
+from algoray.runner.options.config import default_data_dir
+from algoray.runner.system import storage
+from algoray.runner.system.files import strict_json
 
 app = cyclopts.App(name="data", help="Prepare data sets, and see which are ready.")
 

@@ -7,10 +7,10 @@ from typing import Any
 from algoray.cli.options import Switch, with_options
 from algoray.cli.tables import print_table
 from algoray.cluster.connection import connected
-from algoray.runner import storage
-from algoray.runner.config import Options, build_config, default_data_dir
 from algoray.runner.errors import AlgorayError
-from algoray.runner.files import strict_json
+from algoray.runner.options.config import Options, build_config, default_data_dir
+from algoray.runner.system import storage
+from algoray.runner.system.files import strict_json
 
 _SHOWN = ("python", "algoray", "ray", "jax", "torch")
 

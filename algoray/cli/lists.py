@@ -3,7 +3,7 @@
 from algoray.algorithms import registry
 from algoray.cli.options import Switch
 from algoray.cli.tables import print_table
-from algoray.runner.files import strict_json
+from algoray.runner.system.files import strict_json
 from algoray.workloads.registry import all_facts, base_name
 
 

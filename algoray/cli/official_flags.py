@@ -5,8 +5,8 @@ from typing import Any
 
 from absl import flags
 
-from algoray.runner.config import Options
 from algoray.runner.errors import UsageError
+from algoray.runner.options.config import Options
 
 _TEXTS = {
     "workload": (None, "One of `algoray workloads`."),

@@ -5,7 +5,7 @@ from typing import Any
 
 from algoray import api
 from algoray.cli.options import Switch, output_kept_for_json, with_options
-from algoray.runner.config import RunConfig
+from algoray.runner.options.config import RunConfig
 
 
 @with_options(RunConfig)
@@ -30,7 +30,7 @@ def run(
     json
         Print the result as JSON, and nothing else, on standard output.
     """
-    from algoray.trials.console import summary
+    from algoray.trials.driver.console import summary
 
     with output_kept_for_json(json):
         result = api.run(workload, hparams=hparams, config=config, **options)

@@ -42,7 +42,7 @@ def score(
     json
         Print JSON instead of tables.
     """
-    from algoray.runner.files import strict_json
+    from algoray.runner.system.files import strict_json
     from algoray.scoring.layout import local_root
     from algoray.scoring.official_tables import write_tables
     from algoray.scoring.scoreboard import score_folder

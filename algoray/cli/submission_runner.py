@@ -15,18 +15,19 @@ from typing import Any
 from algoray.cli import official_flags
 from algoray.cluster.connection import connected
 from algoray.cluster.preparing import on_ray_data
-from algoray.cluster.running import check_here, plan_trial, run_plan
 from algoray.datasets import catalogue
 from algoray.datasets.preparation import one_by_one
-from algoray.runner import search_space, storage
-from algoray.runner.config import RunConfig, build_config
-from algoray.runner.environment import environment
+from algoray.launch.run import check_here, plan_trial, run_plan
 from algoray.runner.errors import NotPreparedError, UsageError
-from algoray.runner.hyperparameters import Point
-from algoray.trials import folder
-from algoray.trials.console import summary
-from algoray.trials.layout import local_cpus, local_gpus
-from algoray.trials.plan import Plan
+from algoray.runner.options import search_space
+from algoray.runner.options.config import RunConfig, build_config
+from algoray.runner.options.hyperparameters import Point
+from algoray.runner.system import storage
+from algoray.runner.system.environment import environment
+from algoray.runner.system.machine import local_cpus, local_gpus
+from algoray.trials import stored
+from algoray.trials.driver.console import summary
+from algoray.trials.messages import Plan
 from algoray.trials.sweep.folders import remove_trial, trial_folders
 
 _ALL_CHECKPOINTS = 1_000_000
@@ -97,7 +98,7 @@ def _plan(
     resume = flags["resume_last_run"] and not flags["overwrite"]
     seed = secrets.randbits(31) if flags["rng_seed"] is None else flags["rng_seed"] + index
     with storage.opened(trial) as store:
-        if resume and flags["rng_seed"] is None and (start := folder.stored_start(store)):
+        if resume and flags["rng_seed"] is None and (start := stored.stored_start(store)):
             seed = start["config"].seed
     kept = _ALL_CHECKPOINTS if flags["save_intermediate_checkpoints"] else 1
     values = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from algoray.datasets.finewebedu.text import VOCABULARY
 from algoray.runner.errors import UsageError
-from algoray.runner.events import masked_crc
+from algoray.runner.records.events import masked_crc
 
 METADATA = "snapshot.metadata"
 _HEADER_BYTES = 12

@@ -9,7 +9,7 @@ import torch
 
 from algoray.algorithms.registry import built_in, find_algorithm, names
 from algoray.runner.errors import UsageError
-from algoray.runner.search_space import deal, parse_search_space
+from algoray.runner.options.search_space import deal, parse_search_space
 
 START = [1.0, -2.0, 0.5]
 GRADIENTS = [[0.5, -1, 0], [0.4, 0.2, -0.3], [-0.1, 0.6, 0.9], [0.25, -0.75, 0.05], [0, 0.1, -0.2]]

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from algoray.runner.result import Result
+from algoray.runner.records.result import Result
 from tests.launch import algoray, steps, train
 from tests.submitting import notes, submission
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from algoray.runner.result import Result
+from algoray.runner.records.result import Result
 from tests.cluster.namespaces import address, three_nodes
 from tests.launch import steps, train
 from tests.shared_files import ROOT

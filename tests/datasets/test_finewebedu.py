@@ -12,7 +12,7 @@ from algoray.datasets.finewebedu.batches import WebText
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
-from algoray.runner.events import masked_crc
+from algoray.runner.records.events import masked_crc
 from tests.shared_files import shared
 
 OFFICIAL_FILE = bytes.fromhex(

@@ -17,7 +17,7 @@ from algoray.datasets.ogbg.tables import Table
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
-from algoray.runner.events import masked_crc
+from algoray.runner.records.events import masked_crc
 from tests.shared_files import shared
 
 SPLITS = {"validation": range(10), "test": range(20, 30), "train": [*range(10, 20), *range(30, 60)]}

@@ -1,8 +1,8 @@
 import pytest
 
-from algoray.runner.config import RunConfig, build_config
 from algoray.runner.errors import UsageError
-from algoray.runner.storage import settle
+from algoray.runner.options.config import RunConfig, build_config
+from algoray.runner.system.storage import settle
 
 
 @pytest.mark.parametrize(

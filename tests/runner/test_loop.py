@@ -13,8 +13,8 @@ from algoray.runner.clock import Clock
 from algoray.runner.errors import SuspendedError, TrialError
 from algoray.runner.facts import Target
 from algoray.runner.loop import Loop, Orders, Schedule
-from algoray.runner.peers import Lobby, Peers
 from algoray.runner.progress import Progress
+from algoray.runner.system.peers import Peers, Rendezvous
 
 SCHEDULE = Schedule(Target("accuracy", 0.9, 0.9, True), budget_s=100, eval_period_s=10)
 
@@ -87,11 +87,11 @@ class World:
 
 def on_ranks(worlds, schedule):
     """Run a world for each rank, over real sockets; return each one's progress or error."""
-    lobby, ends = Lobby("127.0.0.1"), [None] * len(worlds)
+    rendezvous, ends = Rendezvous("127.0.0.1"), [None] * len(worlds)
 
     def run(rank):
         count = len(worlds)
-        peers = Peers.join(lobby.invitation, rank, count) if rank else lobby.admit(count)
+        peers = Peers.join(rendezvous.invitation, rank, count) if rank else rendezvous.admit(count)
         try:
             ends[rank] = worlds[rank].run(schedule, peers)
         except Exception as error:

@@ -5,9 +5,9 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from algoray.datasets.tfds import records
-from algoray.runner.measurements import MetricsLogger
 from algoray.runner.progress import Progress
-from algoray.runner.trackers import TensorBoard
+from algoray.runner.records.measurements import MetricsLogger
+from algoray.runner.records.trackers import TensorBoard
 
 
 def table(path):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from algoray.runner.errors import UsageError
-from algoray.runner.search_space import (
+from algoray.runner.options.search_space import (
     Choice,
     Range,
     deal,

@@ -13,11 +13,11 @@ import pytest
 from pyarrow import fs
 
 from algoray.cli.app import dispatch
-from algoray.runner import storage
 from algoray.runner.errors import UsageError
-from algoray.runner.network import free_port
-from algoray.runner.result import Result
-from algoray.trials import claims
+from algoray.runner.records.result import Result
+from algoray.runner.system import storage
+from algoray.runner.system.network import free_port
+from algoray.trials.driver import lock
 from tests.datasets.test_mnist import write_idx
 from tests.launch import steps, train
 from tests.submitting import KILL, fault, submission
@@ -109,11 +109,11 @@ def test_data_is_prepared_into_a_bucket_and_trained_on_from_there(bucket, tmp_pa
 
 
 def test_two_commands_cannot_share_a_folder_and_a_missing_bucket_is_named(bucket, monkeypatch):
-    monkeypatch.setattr(claims, "_LEASE_S", 0.25)
+    monkeypatch.setattr(lock, "_LEASE_S", 0.25)
     with (
-        claims.claimed(place := storage.join(bucket, "shared")),
+        lock.locked(place := storage.join(bucket, "shared")),
         pytest.raises(UsageError, match="Another run"),
     ):
-        claims.claimed(place).__enter__()
+        lock.locked(place).__enter__()
     with pytest.raises(UsageError, match="s3://absent"):
-        claims.claimed(bucket.replace("runs", "absent/results")).__enter__()
+        lock.locked(bucket.replace("runs", "absent/results")).__enter__()

@@ -12,7 +12,7 @@ import psutil
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.data import Share, Source
 from algoray.runner.errors import UsageError
-from algoray.trials.loaders import SPARE_BATCHES, Loaders
+from algoray.trials.worker.loaders import SPARE_BATCHES, Loaders
 
 Pair = namedtuple("Pair", "strided empty")
 

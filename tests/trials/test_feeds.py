@@ -8,7 +8,7 @@ import pytest
 
 from algoray.datasets.corpus import find_corpus
 from algoray.datasets.preparation import prepare
-from algoray.trials.loader_counts import MARGIN, fewest
+from algoray.trials.worker.loader_counts import MARGIN, fewest
 from tests.datasets import imagenet_files
 from tests.launch import interrupted, steps, train
 from tests.shared_files import shared

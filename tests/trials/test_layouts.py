@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from algoray.runner.config import Options
 from algoray.runner.errors import UsageError
-from algoray.trials.layout import Node, choose_layout
+from algoray.runner.options.config import Options
+from algoray.trials.driver.layout import Node, choose_layout, side_by_side
 
 HEAD, A100, PAIR = Node(8), Node(48, 8, "A100"), Node(16, 2, "T4")
 
@@ -55,4 +55,4 @@ def test_a_trial_takes_as_few_nodes_as_it_fits_on(sizes, workers):
     layout = choose_layout(Options(framework="pytorch", workers=workers), nodes)
     largest = sorted(sizes, reverse=True)
     assert layout.workers == workers > sum(largest[: len(layout.per_node) - 1])
-    assert 1 <= layout.side_by_side(nodes) <= sum(sizes) // workers
+    assert 1 <= side_by_side(layout, nodes) <= sum(sizes) // workers

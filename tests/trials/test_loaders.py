@@ -10,7 +10,7 @@ import pytest
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.data import Share
 from algoray.runner.errors import TrialError, UsageError, WorkerLostError
-from algoray.trials.loaders import Loaders, in_child_processes
+from algoray.trials.worker.loaders import Loaders, in_child_processes
 from tests.datasets import imagenet_files
 from tests.shared_files import ROOT
 from tests.trials import loader_sources

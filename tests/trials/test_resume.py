@@ -11,7 +11,7 @@ import pytest
 
 import algoray
 from algoray.runner.errors import StorageError, UsageError, WorkerLostError
-from algoray.trials import claims
+from algoray.trials.driver import lock
 from tests.launch import Transcript, interrupted, steps, train
 from tests.submitting import KILL, fault, rows, submission
 
@@ -178,7 +178,7 @@ def test_state_that_no_checkpoint_can_hold_gets_a_warning(tmp_path):
 
 def test_two_commands_cannot_share_a_folder(tmp_path):
     trial = tmp_path / "nadamw/study_0/digits_pytorch/trial_1"
-    with claims.claimed(str(trial)), pytest.raises(UsageError, match="Another run is writing"):
+    with lock.locked(str(trial)), pytest.raises(UsageError, match="Another run is writing"):
         train("digits", "pytorch", tmp_path, overwrite=True)
     assert not list(tmp_path.iterdir())
 

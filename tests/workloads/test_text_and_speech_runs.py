@@ -7,7 +7,7 @@ import pytest
 
 from algoray.datasets.corpus import find_corpus
 from algoray.datasets.preparation import prepare
-from algoray.runner.network import interface_of
+from algoray.runner.system.network import interface_of
 from tests.launch import steps, train
 from tests.shared_files import shared
 from tests.workloads.parity import FRAMEWORKS

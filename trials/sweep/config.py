@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from algoray.runner.config import Count, Options, Seconds
-from algoray.runner.hyperparameters import Point
+from algoray.runner.options.config import Count, Options, Seconds
+from algoray.runner.options.hyperparameters import Point
 
 _UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "min": 60, "s": 1}
 _PIECE = r"(\d+(?:\.\d+)?)\s*(min|[dhms])\s*"

@@ -5,15 +5,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from algoray.trials.console import progress_line, say
-from algoray.trials.sweep.conductor import Slot
+from algoray.trials.driver.console import progress_line, say
+from algoray.trials.sweep.scheduler import SweepTrial
 
 _ROWS = 20
 _REDRAW_S = 0.25
 _PLAIN_EVERY_S = 60.0
 
 
-def _detail(slot: Slot) -> str:
+def _detail(slot: SweepTrial) -> str:
     if (result := slot.result) is None:
         return progress_line(slot.plan, slot.report) if slot.running else ""
     if result.time_to_target_s is not None:
@@ -24,7 +24,7 @@ def _detail(slot: Slot) -> str:
 class SweepConsole:
     def __init__(self, live: Any) -> None:
         self._live = live
-        self._states: dict[Slot, str] = {}
+        self._states: dict[SweepTrial, str] = {}
         self._said: set[str] = set()
         self._shown = time.monotonic()
 
@@ -35,7 +35,7 @@ class SweepConsole:
             self._said.add(warning)
             say(self._live, f"Warning: {warning}" if mark else text)
 
-    def show(self, slots: Sequence[Slot]) -> None:
+    def show(self, slots: Sequence[SweepTrial]) -> None:
         quiet_s = time.monotonic() - self._shown
         if self._live:
             if quiet_s > _REDRAW_S:
@@ -49,7 +49,7 @@ class SweepConsole:
                 self.say(f"{slot.label}: {slot.state}  {_detail(slot)}".rstrip())
 
 
-def _table(slots: Sequence[Slot]) -> Any:
+def _table(slots: Sequence[SweepTrial]) -> Any:
     from rich.table import Table
     from rich.text import Text
 

@@ -6,12 +6,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from algoray.runner import storage
 from algoray.runner.errors import UsageError
-from algoray.runner.files import require_version, strict_json, writing
-from algoray.runner.result import Result
-from algoray.trials import claims, folder
-from algoray.trials.plan import Plan
+from algoray.runner.records.result import Result
+from algoray.runner.system import storage
+from algoray.runner.system.files import require_version, strict_json, writing
+from algoray.trials import stored
+from algoray.trials.driver import folder, lock
+from algoray.trials.messages import Plan
 from algoray.trials.sweep.planning import Design
 
 FORMAT_VERSION = 1
@@ -26,8 +27,8 @@ def trial_folders(location: str) -> list[str]:
 
 
 def remove_trial(location: str) -> None:
-    with claims.claimed(location) as claim, writing(location):
-        claim.store.remove("")
+    with lock.locked(location) as held, writing(location):
+        held.store.remove("")
 
 
 class WorkloadFolders:
@@ -40,7 +41,7 @@ class WorkloadFolders:
         self._name = f"{workload}_{config.framework}"
         # Here, scorers look only at folders that are named like trials.
         place = storage.join(self._root, "study_0", self._name, ".sweep")
-        self.store = stack.enter_context(claims.claimed(place)).store
+        self.store = stack.enter_context(lock.locked(place)).store
         if not (config.resume or config.overwrite) and (used := next(self._existing(), None)):
             raise UsageError(
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
@@ -89,7 +90,7 @@ class WorkloadFolders:
         found = []
         for plan in plans:
             with storage.opened(plan.folder) as store:
-                if self._design.config.search and (start := folder.stored_start(store)):
+                if self._design.config.search and (start := stored.stored_start(store)):
                     plan = plan.changed(hparams=start["config"].hparams)
                 found.append(folder.admit(plan, store))
         return found

@@ -9,12 +9,13 @@ from typing import Any
 
 from algoray.algorithms.registry import find_algorithm
 from algoray.algorithms.starter import SEARCH_SPACE
-from algoray.runner import search_space
-from algoray.runner.config import Options, RunConfig
 from algoray.runner.errors import UsageError, require_modules
-from algoray.runner.hyperparameters import Point
-from algoray.runner.search_space import SearchSpace
-from algoray.trials.plan import Entry, Plan, make_plan
+from algoray.runner.options import search_space
+from algoray.runner.options.config import Options, RunConfig
+from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.search_space import SearchSpace
+from algoray.trials.driver.plan import make_plan
+from algoray.trials.messages import Entry, Plan
 from algoray.trials.sweep.config import SweepConfig
 from algoray.workloads.registry import all_facts, find_facts
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from algoray.runner.hyperparameters import Point
-from algoray.runner.result import Result
-from algoray.runner.search_space import PointList, Range, SearchSpace
+from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.search_space import PointList, Range, SearchSpace
+from algoray.runner.records.result import Result
 
 
 def cost(result: Result) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 import pydantic
 
-from algoray.runner.files import strict_json
-from algoray.runner.result import Result
-from algoray.trials.sweep.conductor import Slot
+from algoray.runner.records.result import Result
+from algoray.runner.system.files import strict_json
+from algoray.trials.sweep.scheduler import SweepTrial
 
 
 class WorkloadSummary(pydantic.BaseModel, frozen=True):
@@ -39,7 +39,7 @@ class SweepResult(pydantic.BaseModel, frozen=True):
         return strict_json(self.model_dump())
 
 
-def _time_s(slot: Slot) -> float:
+def _time_s(slot: SweepTrial) -> float:
     reached = slot.result and slot.result.status == "reached" and slot.result.time_to_target_s
     return reached or math.inf
 
@@ -48,7 +48,7 @@ def _finite(time_s: float) -> float | None:
     return time_s if time_s < math.inf else None
 
 
-def _workload(slots: Sequence[Slot]) -> WorkloadSummary:
+def _workload(slots: Sequence[SweepTrial]) -> WorkloadSummary:
     studies = sorted({slot.planned.study for slot in slots})
     times = [min(_time_s(s) for s in slots if s.planned.study == study) for study in studies]
     best = min(slots, key=_time_s)
@@ -60,7 +60,9 @@ def _workload(slots: Sequence[Slot]) -> WorkloadSummary:
     )
 
 
-def summarise(slots: Sequence[Slot], gpus_per_trial: int, *, dry_run: bool = False) -> SweepResult:
+def summarise(
+    slots: Sequence[SweepTrial], gpus_per_trial: int, *, dry_run: bool = False
+) -> SweepResult:
     workloads = dict.fromkeys(slot.workload for slot in slots)
     shown = {"workload", "study", "trial", "seed", "hparams"}
     return SweepResult(

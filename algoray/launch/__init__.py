@@ -1,0 +1,1 @@
+"""Choosing between Ray and this process, for each command that trains."""

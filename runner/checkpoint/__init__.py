@@ -1,0 +1,1 @@
+"""Saving a trial's state, and putting it back."""

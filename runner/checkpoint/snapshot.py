@@ -1,0 +1,281 @@
+"""Saving any optimizer state, and putting it back.
+
+A resume calls `init_optimizer_state` again, so everything that it made exists anew: closures,
+optimizers, compiled functions, process groups. A snapshot therefore refers to those objects by
+their place in that fresh state, and stores only what may have changed inside them. Objects made
+later are pickled as usual. Arrays go to the framework's `Codec`.
+"""
+
+import contextlib
+import functools
+import hashlib
+import io
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import cloudpickle
+import numpy as np
+
+from algoray.runner.checkpoint.blobs import Fetch
+from algoray.runner.errors import TrialError, UsageError
+
+# Submissions are loaded below this name; see `compat/siblings.py`.
+SUBMISSION_PACKAGE = "algoray_submission"
+PROTOCOL = 5
+
+
+class Op:
+    """A step of restoring. It is stored by name, so that our code may move between releases."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self) -> None:
+        """Pickle insists on something callable."""
+
+
+class Codec(Protocol):
+    """A framework's part in a checkpoint; it serves one save or one restore."""
+
+    def contents(self, state: Any) -> tuple[Any, Any]:
+        """Return what must be equal on all ranks for another worker count, and the rest."""
+
+    def fixtures(self, state: Any) -> Mapping[str, Any]:
+        """Return the objects that are referred to by name and never stored."""
+
+    def homes(self, state: Any) -> Mapping[str, Any]:
+        """Return the objects that are stored, and restored in place under their name."""
+
+    def reduce(self, value: Any, writer: "Writer") -> Any:
+        """Return pickle's recipe for an object of the framework, or None for any other."""
+
+    def ops(self, reader: "Reader") -> Mapping[str, Callable[..., Any]]: ...
+
+    def save_sharded(self, folder: Path) -> None: ...
+
+    def load_sharded(self, folder: Path) -> None: ...
+
+    def adopt(self, fresh: Any, shared: Any, own: Any) -> Any:
+        """Return the state to train on, from the two parts that `contents` gave."""
+
+
+def _is_users(module: str | None) -> bool:
+    return (module or "").startswith(SUBMISSION_PACKAGE)
+
+
+def _importable(value: Any) -> bool:
+    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    for part in str(getattr(value, "__qualname__", "?")).split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def _is_record(value: Any) -> bool:
+    """Say whether the object is its attributes, and matters enough to be restored in place."""
+    kind: Any = type(value)
+    return (
+        (_is_users(kind.__module__) or hasattr(kind, "state_dict"))
+        and hasattr(value, "__dict__")
+        and not isinstance(value, dict | list | set | tuple | type)
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
+    )
+
+
+def _is_opaque(value: Any) -> bool:
+    """Say whether the object holds code or a resource rather than values."""
+    if isinstance(value, types.MethodType | types.ModuleType | functools.partial):
+        return False
+    if callable(value):
+        return not _importable(value)
+    try:
+        value.__reduce_ex__(PROTOCOL)
+    except Exception:
+        return True
+    return False
+
+
+class Origin:
+    """The objects of the state that `init_optimizer_state` returned, numbered in a fixed order."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        self._objects: list[Callable[[], Any]] = []
+        # A digest of the fresh state without its arrays' values.
+        self.outline = ""
+        # Whether it holds a generator or the like, whose position cannot be stored.
+        self.has_iterator = False
+
+    @classmethod
+    def survey(cls, state: Any, codec: Codec, fixtures: Mapping[str, Any]) -> "Origin":
+        origin = cls()
+        writer = Writer(origin, codec, fixtures, codec.homes(state), None)
+        origin.outline = hashlib.sha256(writer.dumps(codec.contents(state)[0])).hexdigest()
+        return origin
+
+    def add(self, value: Any) -> None:
+        self._numbers[id(value)] = len(self._objects)
+        try:
+            # Weakly, or state that the submission has replaced would stay in memory.
+            self._objects.append(weakref.ref(value))
+        except TypeError:
+            self._objects.append(lambda: value)
+
+    def number(self, value: Any) -> int | None:
+        number = self._numbers.get(id(value))
+        return number if number is not None and self._objects[number]() is value else None
+
+    def objects(self) -> list[Any]:
+        return [reference() for reference in self._objects]
+
+
+class Writer:
+    """Pickles a state. Without `add_blob` it only surveys a fresh one."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        codec: Codec,
+        fixtures: Mapping[str, Any],
+        homes: Mapping[str, Any],
+        add_blob: Callable[[Fetch], str] | None,
+    ) -> None:
+        self._origin = origin
+        self._codec = codec
+        self._named = fixtures, homes  # Keeps the ids below in use.
+        self._fixtures = {id(value): name for name, value in fixtures.items()}
+        self._homes = {id(value): name for name, value in homes.items()}
+        self._add_blob = add_blob
+        self.surveying = add_blob is None
+
+    def blob(self, fetch: Fetch) -> str:
+        return self._add_blob(fetch) if self._add_blob else ""
+
+    def home(self, value: Any) -> tuple[str | int, str] | None:
+        """Return where the object's counterpart lies in a fresh state, if it has one."""
+        place: str | int | None = self._homes.get(id(value))
+        if place is None:
+            if self.surveying and self._origin.number(value) is None:
+                self._origin.add(value)
+            place = self._origin.number(value)
+        return None if place is None else (place, type(value).__name__)
+
+    def dumps(self, value: Any) -> bytes:
+        writer = self
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: Any) -> Any:
+                if isinstance(value, Op):
+                    return f"op:{value.name}"
+                return writer._fixtures.get(id(value))
+
+            def reducer_override(self, value: Any) -> Any:
+                return writer._reduce(value) or super().reducer_override(value)
+
+        stream = io.BytesIO()
+        try:
+            Pickler(stream, PROTOCOL).dump(value)
+        except (TypeError, AttributeError, pickle.PicklingError, RecursionError) as error:
+            raise TrialError(
+                f"The optimizer state cannot be checkpointed: {error}. Create that object in "
+                "init_optimizer_state, always return the model that you were given, or run with "
+                "--keep-checkpoints 0."
+            ) from None
+        return stream.getvalue()
+
+    def _reduce(self, value: Any) -> Any:
+        if recipe := self._codec.reduce(value, self):
+            return recipe
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return Op("numpy"), (self.blob(lambda: value), value.dtype, value.shape)
+        if _is_record(value):
+            return self._reduce_record(value)
+        if isinstance(value, types.FunctionType) and _is_users(value.__globals__.get("__name__")):
+            if _importable(value) or not (home := self.home(value)):
+                return None
+            return Op("fresh"), (home,), _cells(value), None, None, Op("set_cells")
+        known = self._origin.number(value) is not None
+        if known or (self.surveying and _is_opaque(value)):
+            self._origin.has_iterator |= isinstance(value, Iterator)
+            return Op("fresh"), (self.home(value),)
+        if isinstance(value, weakref.ref):
+            return weakref.ref, (value(),)
+        return None
+
+    def _reduce_record(self, value: Any) -> Any:
+        attributes = dict(vars(value))
+        if home := self.home(value):
+            return Op("fresh"), (home,), attributes, None, None, Op("set_attributes")
+        if not hasattr(value, "state_dict"):
+            return None
+        # An optimizer's own pickling drops the attributes that a subclass adds.
+        return Op("new"), (type(value),), attributes, None, None, Op("set_attributes")
+
+
+def _cells(function: types.FunctionType) -> dict[int, Any]:
+    cells = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # A variable that has no value yet.
+            cells[index] = cell.cell_contents
+    return cells
+
+
+def _set_cells(function: Any, cells: Mapping[int, Any]) -> None:
+    for index, content in cells.items():
+        function.__closure__[index].cell_contents = content
+
+
+def _set_attributes(record: Any, attributes: Mapping[str, Any]) -> None:
+    vars(record).clear()
+    vars(record).update(attributes)
+
+
+class Reader:
+    """Unpickles a state into the objects of a fresh one."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        codec: Codec,
+        fixtures: Mapping[str, Any],
+        homes: Mapping[str, Any],
+        blob: Callable[[str], Any],
+    ) -> None:
+        self.blob = blob
+        self._places: dict[Any, Any] = {**dict(enumerate(origin.objects())), **homes}
+        ops = {
+            "fresh": self.fresh,
+            "new": object.__new__,
+            "set_attributes": _set_attributes,
+            "set_cells": _set_cells,
+            "numpy": self.array,
+            **codec.ops(self),
+        }
+        self._named = {**fixtures, **{f"op:{name}": op for name, op in ops.items()}}
+
+    def array(self, digest: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+        return self.blob(digest).view(dtype).reshape(shape)
+
+    def fresh(self, home: tuple[str | int, str]) -> Any:
+        place, kind = home
+        if type(found := self._places.get(place)).__name__ != kind:
+            raise UsageError(
+                f"The checkpoint expects a {kind} where init_optimizer_state now gives a "
+                f"{type(found).__name__}. Resume with the library versions of the first attempt."
+            )
+        return found
+
+    def loads(self, pickled: bytes) -> Any:
+        named = self._named
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: str) -> Any:
+                return named[name]
+
+        return Unpickler(io.BytesIO(pickled)).load()

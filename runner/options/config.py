@@ -1,0 +1,215 @@
+"""One validated, frozen model behind the flags, config files and the Python API."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from algoray.runner.errors import UsageError, unknown
+from algoray.runner.options.hyperparameters import Point, check_point
+from algoray.runner.options.user_files import read_document
+
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed, not true or false")
+    return value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_Number = BeforeValidator(_no_switch)
+Count = Annotated[int, _Number, Field(ge=1)]
+Natural = Annotated[int, _Number, Field(ge=0)]
+Seconds = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
+Seed = Annotated[int, _Number, Field(ge=-(2**63), lt=2**63)]
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+# How long to wait for nodes by default, and for a trial that queues behind its siblings.
+WAIT_S = 1800.0
+QUEUE_S = 365 * 86_400.0
+
+
+def cache_home() -> Path:
+    """Return the folder for what algoray keeps between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "algoray"
+
+
+def default_data_dir() -> str:
+    return os.environ.get("ALGORAY_DATA_DIR") or str(cache_home() / "data")
+
+
+class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
+    """Where a trial runs and what it leaves; all of this may change at a resume."""
+
+    workers: Count | None = None
+    """Training processes. Default: enough for four GPUs, or one on a CPU."""
+    devices_per_worker: Count | None = None
+    """GPUs or CPU devices in each JAX process."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs if there are any."""
+    nodes: Count | None = None
+    """Nodes for each trial. Default: as few as it fits on."""
+    gpus_per_node: Count | None = None
+    """GPUs that a trial takes on each of its nodes."""
+    accelerator: str | None = None
+    """Only nodes with this kind of GPU, as Ray names it: `A100`."""
+    in_process: bool = False
+    """Train in this process, without Ray; for debuggers."""
+    address: str | None = None
+    """A running Ray cluster. Default: `RAY_ADDRESS`, else a private local Ray."""
+    wait_for_nodes: Seconds | None = None
+    """Seconds to wait for nodes or GPUs. Default: 1800, but none on a cluster that is too small."""
+    max_restarts: Natural = 3
+    """How often a trial that loses a worker starts again from its last checkpoint."""
+    frozen_after: Seconds = 60
+    """Seconds after which a worker that neither answers nor computes counts as lost."""
+    install_requirements: bool = False
+    """Install the submission's `requirements.txt` on the workers."""
+    data_dir: Location | None = None
+    """Prepared data. Default: `ALGORAY_DATA_DIR`, else `~/.cache/algoray/data`."""
+    out: Location = "results"
+    """The root of the results: a folder, or an `s3://` or `gs://` URI."""
+    name: str | None = None
+    """The submission's folder in the results. Default: taken from its path."""
+    loader_workers: Natural | Literal["auto"] = "auto"
+    """Workers that make batches for each trainer; 0 makes them in the trainer."""
+    local_cache: Location | None = None
+    """A folder on each node's own disk, to which the data is copied once."""
+    keep_checkpoints: Natural = 2
+    """How many of the newest checkpoints stay; 0 writes none."""
+    wandb: bool = False
+    """Also log to Weights & Biases."""
+    profile: bool = False
+    """Write a trace of a few steps, and print the time by phase."""
+    overwrite: bool = False
+    """Replace existing results."""
+    resume: bool = False
+    """Carry on from the newest checkpoint."""
+
+
+class Options(Placement, frozen=True):
+    """What `run` and `sweep` have in common."""
+
+    framework: Literal["jax", "pytorch"] | None = None
+    """Default: the one that the submission imports, else JAX where it is installed."""
+    submission: Location = "nadamw"
+    """A built-in algorithm's name, or a submission's file or folder."""
+    ruleset: Literal["self", "external"] = "self"
+    """The tuning ruleset; `self` has 1.5 times the budget."""
+    seed: Seed | None = None
+    """Any signed 64-bit integer. Default: drawn at random, and recorded."""
+    batch_size: Count | None = None
+    """The global batch size. Default: the submission's."""
+    eval_batch_size: Count | None = None
+    """The global batch size in evaluation; it changes no metric."""
+    max_steps: Count | None = None
+    """End after this many steps, with a last evaluation."""
+    budget: Seconds | None = None
+    """Seconds on the clock, never multiplied. Default: the workload's, under the ruleset."""
+    eval_period: Seconds | None = None
+    """Seconds on the clock between evaluations. Default: the workload's."""
+    eval_splits: Literal["validation", "all", "none"] = "validation"
+    """With `validation`, the other splits are evaluated only at the target or the last step."""
+    stop_at_target: bool = True
+    """End the trial once the validation target is met."""
+    precision: Literal["tf32", "float32", "bf16"] = "tf32"
+    """The precision of matrix products."""
+    size: Literal["full", "tiny"] = "full"
+    """`tiny` is the same code with small dimensions."""
+    synthetic: bool = False
+    """Train on generated data."""
+    shard: Literal["none", "optimizer", "full"] = "none"
+    """Split optimizer state, or parameters too, over the devices."""
+    jax_style: Literal["jit", "pmap"] | None = None
+    """Default: detected from the submission's source."""
+    torch_compile: bool | None = None
+    """Compile what the official runner compiles. Default: on GPUs."""
+    compile_cache: bool | None = None
+    """Keep compiled code between runs. Default: at the tiny size."""
+
+
+class RunConfig(Options, frozen=True):
+    """Everything that defines one trial."""
+
+    workload: str
+    hparams: Point | None = None
+    study: Natural = 0
+    """The number in the study folder's name."""
+    trial: Count = 1
+    """The number in the trial folder's name."""
+
+    def differences(self, other: "RunConfig") -> list[str]:
+        """Name what differs from `other`, apart from what may change at a resume."""
+        # The submission is compared by its content, since its path may change.
+        fixed = type(self).model_fields.keys() - Placement.model_fields.keys() - {"submission"}
+        return [
+            f"{name} was {getattr(other, name)!r} and is now {getattr(self, name)!r}"
+            for name in sorted(fixed)
+            if getattr(self, name) != getattr(other, name)
+        ]
+
+
+Config = TypeVar("Config", bound=Placement)
+
+
+def build_config(
+    model: type[Config], given: Mapping[str, Any], file: str | os.PathLike[str] | None = None
+) -> Config:
+    """Return the options of the file, if any, overridden by those given."""
+    values = (_read_file(Path(file), model) if file is not None else {}) | dict(given)
+    if isinstance(point := values.get("hparams"), str | os.PathLike):
+        document = read_document(Path(point), "hyperparameter file")
+        values["hparams"] = check_point(document, f"The hyperparameter file {point}")
+    elif point is not None:
+        values["hparams"] = check_point(point, "hparams")
+    try:
+        return model(**values)
+    except pydantic.ValidationError as error:
+        raise explain(error, model) from None
+
+
+def explain(error: pydantic.ValidationError, model: type[Placement]) -> UsageError:
+    """Return the first complaint in our own words."""
+    problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return unknown("option", name, model.model_fields)
+    if problem["type"] == "missing":
+        return UsageError(f"No {name} is given. Name one; `algoray workloads` lists them.")
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return UsageError(f"--{name.replace('_', '-')} cannot be {problem['input']!r}: {reason}.")
+
+
+def _choices(annotation: Any) -> list[Any]:
+    """Return the words among which an option chooses."""
+    parts = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return list(parts)
+    return [choice for part in parts for choice in _choices(part)]
+
+
+def _read_file(path: Path, model: type[Placement]) -> dict[str, Any]:
+    document = read_document(path, "config file")
+    if not isinstance(document, dict):
+        raise UsageError(f"The config file {path} must map option names to values: 'seed: 1'.")
+    values: dict[str, Any] = {}
+    for key, value in document.items():
+        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if name.removeprefix("no_") in model.model_fields and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), value != name.startswith("no_")
+        if name == "workload" and name not in model.model_fields:
+            name = "workloads"
+        if name in values:
+            raise UsageError(f"The config file {path} gives {name} twice. Keep one.")
+        field = model.model_fields.get(name)
+        if field and isinstance(value, str) and value.strip().lower() in _choices(field.annotation):
+            value = value.strip().lower()
+        values[name] = value
+    return values

@@ -1,0 +1,1 @@
+"""What a trial writes down: rows, results and trackers."""

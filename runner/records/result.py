@@ -1,0 +1,69 @@
+"""`result.json`: how a trial ended, and everything needed to trust that."""
+
+import json
+import os
+from typing import Any, Literal
+
+import pydantic
+
+from algoray.runner.errors import UsageError
+from algoray.runner.system import storage
+from algoray.runner.system.files import require_version, strict_json
+
+FORMAT_VERSION = 1
+RESULT = "result.json"
+
+
+class Result(pydantic.BaseModel, frozen=True):
+    """A trial's outcome; `docs/formats.md` explains each field."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["reached", "missed", "diverged", "failed", "pruned"]
+    ended_by: str
+    workload: str
+    framework: str
+    submission: str
+    folder: str
+    target: dict[str, Any]
+    budget_s: float
+    time_to_target_s: float | None = None
+    steps_to_target: int | None = None
+    steps: int = 0
+    batch_size: int | None = None
+    submission_time_s: float = 0.0
+    eval_time_s: float = 0.0
+    logging_time_s: float = 0.0
+    data_wait_s: float = 0.0
+    preemption_count: int = 0
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    phases_s: dict[str, float] = {}
+    metrics: dict[str, int | float | None] = {}
+    weights_digest: str | None = None
+    departures: list[str] = []
+    warnings: list[str] = []
+    error: str | None = None
+    hardware: dict[str, Any] = {}
+    config: dict[str, Any]
+    versions: dict[str, str]
+    submission_sha256: str
+
+    def to_json(self) -> str:
+        return strict_json(self.model_dump())
+
+    @classmethod
+    def parse(cls, stored: bytes, origin: object) -> "Result":
+        try:
+            content = json.loads(stored)
+            require_version(content["format_version"], FORMAT_VERSION, origin)
+            return cls(**content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{origin} cannot be read: {error}. Restore or delete it.") from None
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> "Result":
+        """Return the result in a trial's folder, given as a path or a URI."""
+        with storage.opened(os.fspath(folder)) as store:
+            if (stored := store.read(RESULT)) is None:
+                raise UsageError(f"{folder} has no {RESULT}. Give a finished trial's folder.")
+        return cls.parse(stored, storage.join(store.location, RESULT))

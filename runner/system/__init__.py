@@ -1,0 +1,1 @@
+"""Files, buckets, processes and the network."""

@@ -1,0 +1,1 @@
+"""Timing loaders and steps, and calibrating the clock."""

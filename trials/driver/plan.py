@@ -1,0 +1,100 @@
+"""From options to a plan: all that can be checked before any worker starts is checked here."""
+
+import types
+from pathlib import Path
+from typing import TypeVar
+
+from algoray.algorithms import registry as algorithms
+from algoray.compat.bundle import gather
+from algoray.compat.traits import read_traits
+from algoray.runner import frameworks
+from algoray.runner.errors import UsageError, require_modules, unknown
+from algoray.runner.facts import Framework
+from algoray.runner.options.config import Options, RunConfig, default_data_dir
+from algoray.runner.system import storage
+from algoray.trials.messages import Entry, Plan
+from algoray.trials.requirements import cannot_shard
+
+Settled = TypeVar("Settled", bound=Options)
+
+
+def read_entry(submission: str) -> Entry:
+    """Return a built-in algorithm by its name, or else the submission at that path."""
+    path = Path(submission).expanduser()
+    if submission in algorithms.names():
+        if (path / "submission.py").exists():
+            raise UsageError(
+                f"{submission!r} names a built-in algorithm and a folder here. Give "
+                f"./{submission} for the folder, or run from elsewhere for the algorithm."
+            )
+        return Entry(submission)
+    if not path.exists():
+        if path.suffix or len(path.parts) > 1:
+            raise UsageError(f"The submission {submission} does not exist. Check the path.")
+        raise unknown("submission", submission, algorithms.names())
+    bundle = gather(path)
+    return Entry(bundle.name, bundle, read_traits(bundle))
+
+
+def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
+    """Return the options with defaults filled in; `local` says that this machine will train."""
+    if options.resume and options.overwrite:
+        raise UsageError("--resume and --overwrite contradict each other. Give one of them.")
+    if options.in_process and (
+        options.address or max(options.workers or 1, options.nodes or 1) > 1
+    ):
+        raise UsageError(
+            "--in-process trains in this one process, so it takes neither --address nor more than "
+            "one of --workers or --nodes. Leave it out to use Ray."
+        )
+    if options.in_process and options.install_requirements:
+        raise UsageError("--install-requirements needs Ray. With --in-process, use pip yourself.")
+    name = options.name or entry.name
+    if not name or name.startswith(".") or "/" in name or "\\" in name:
+        raise UsageError(f"{name!r} cannot name the results' folder. Give --name a plain word.")
+    framework = _framework(options, entry)
+    if local:
+        frameworks.require_framework(framework)
+        require_modules({"wandb": "wandb"} if options.wandb else {}, "--wandb")
+    cache = options.local_cache
+    return options.model_copy(
+        update={
+            "framework": framework,
+            "out": storage.lasting(storage.settle(options.out, "--out")),
+            "data_dir": storage.settle(options.data_dir or default_data_dir(), "--data-dir"),
+            "local_cache": cache and storage.settle(cache, "--local-cache"),
+        }
+    )
+
+
+def _framework(options: Options, entry: Entry) -> Framework:
+    imported = entry.traits.frameworks
+    if options.framework is None:
+        return imported[0] if entry.bundle and imported else frameworks.default_framework()
+    if imported and options.framework not in imported:
+        raise UsageError(
+            f"{options.submission} is written for {imported[0]}, not --framework "
+            f"{options.framework}. Use --framework {imported[0]}."
+        )
+    return options.framework
+
+
+def make_plan(config: RunConfig, entry: Entry, *, local: bool) -> Plan:
+    """Return the plan of a settled configuration."""
+    parts = f"study_{config.study}", f"{config.workload}_{config.framework}"
+    name = config.name or entry.name
+    plan = Plan(config, entry, storage.join(config.out, name, *parts, f"trial_{config.trial}"))
+    facts = plan.facts
+    if local:
+        require_modules(facts.needs, f"The workload {facts.name}")
+    if config.precision == "bf16" and not facts.supports_bf16:
+        raise UsageError(f"{facts.name} has no --precision bf16. Use tf32 or float32.")
+    if config.jax_style == "pmap" and (plan.framework != "jax" or not entry.bundle):
+        raise UsageError("--jax-style pmap is for a JAX submission of your own. Leave it out.")
+    if config.shard != "none" and (plan.pmap or not entry.traits.may_shard):
+        raise cannot_shard(plan)
+    if entry.bundle is None:
+        algorithms.find_algorithm(entry.name).settings(
+            types.SimpleNamespace(**config.hparams or {})
+        )
+    return plan

@@ -1,0 +1,275 @@
+"""One worker's part in one attempt at a trial."""
+
+import copy
+import hashlib
+import os
+import resource
+import sys
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+from algoray.runner.checkpoint.checkpoints import Checkpoints
+from algoray.runner.clock import Clock
+from algoray.runner.data import Source
+from algoray.runner.errors import UsageError
+from algoray.runner.evaluation import Evaluator
+from algoray.runner.learner import Learner
+from algoray.runner.loop import Loop
+from algoray.runner.progress import Progress, Row
+from algoray.runner.queue import InputQueue
+from algoray.runner.records.measurements import EVERYTHING, MetricsLogger
+from algoray.runner.records.result import RESULT
+from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
+from algoray.runner.system import storage
+from algoray.runner.system.files import writing
+from algoray.runner.trainer import State
+from algoray.trials import departures, outcome, ownership, stored
+from algoray.trials.messages import Plan
+from algoray.trials.sources import open_source
+from algoray.trials.worker import preflight
+from algoray.trials.worker.assembly import Assembly, assemble
+from algoray.trials.worker.context import WorkerContext
+from algoray.trials.worker.feed import Feed, choose_feed
+from algoray.trials.worker.profiling import Profiler
+
+_TRACES = "traces"
+# Said early, since the last word on it comes only after the whole budget.
+_UNREAD_SO_FAR = "The first step has not read these hyperparameters: "
+
+
+def train(plan: Plan, context: WorkerContext) -> None:
+    """Train until the trial ends, and leave its result in its folder."""
+    context.peers.notice_cuts_after(plan.config.frozen_after)
+    with ExitStack() as stack:
+        store = stack.enter_context(storage.opened(plan.folder))
+        source = _check_nodes(plan, context, store)
+        feed = choose_feed(plan, context, source)
+        parts = assemble(plan, context, source, stack)
+        preflight.check_collective(context, parts.trainer)
+        attempt = _Attempt(plan, context, store, source, parts)
+        attempt.start(stack)
+        position = attempt.progress.batches_drawn
+        attempt.queue.feed = stack.enter_context(feed(parts.share, position))
+        attempt.run()
+        attempt.finish(feed)
+
+
+def _check_nodes(plan: Plan, context: WorkerContext, store: storage.Store) -> Source:
+    def check() -> Source:
+        preflight.check_storage(context, store)
+        if context.own_process:
+            _log_to(store, f"worker_{context.peers.rank}.log")
+        if (mine := outcome.versions(plan.framework)["algoray"]) != plan.version:
+            raise UsageError(
+                f"algoray is {mine} here and {plan.version} on the driver. Match them."
+            )
+        return open_source(plan.facts, plan.config)
+
+    source = preflight.everywhere(context, check)
+    alike = "Install the same environment on every node."
+    preflight.require_alike(context, outcome.versions(plan.framework), alike)
+    same_data = "Prepare it once, in a --data-dir that all nodes share."
+    preflight.require_alike(context, {"the data": source.fingerprint}, same_data)
+    return source
+
+
+def _log_to(store: storage.Store, name: str) -> None:
+    """Send all that this process prints to a file, libraries written in C++ included."""
+    store.pull(name)
+    with (store.path / name).open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+
+
+class _Attempt:
+    def __init__(
+        self,
+        plan: Plan,
+        context: WorkerContext,
+        store: storage.Store,
+        source: Source,
+        parts: Assembly,
+    ) -> None:
+        self._plan, self._station, self._store = plan, context, store
+        self._source, self._parts = source, parts
+        self._peers = context.peers
+        self._logger: MetricsLogger | None = None
+        self._profiler: Profiler | None = None
+        self.progress = Progress()
+        self.queue = InputQueue(self.progress, parts.trainer.place)
+        self._clock = Clock(self.progress, self._peers, parts.trainer.wait, time.perf_counter)
+        self._evaluate = Evaluator(
+            parts.trainer, source, plan.facts.metric, parts.eval_share, self._peers, plan.seed
+        )
+
+    def start(self, stack: ExitStack) -> None:
+        """Make the state, from the newest checkpoint if there is one, and open the records."""
+        plan, parts, store, peers = self._plan, self._parts, self._store, self._peers
+        submission, config = parts.submission, plan.config
+        if config.profile:
+            traces = store.path / _TRACES if peers.leads else None
+            self._profiler = Profiler(parts.trainer, traces, config.max_steps)
+            submission = stack.enter_context(closing(self._profiler)).wrap(submission)
+        parts.workload.evaluator = lambda params, model_state: self._evaluate(
+            State(None, params, model_state), ("eval_train", "validation", "test")
+        )
+        keys = parts.trainer.keys(plan.seed, config.ruleset)
+        self._learner = learner = Learner(
+            submission, parts.workload, parts.hyperparameters, keys, self.queue
+        )
+        self._checkpoints = self._open_checkpoints()
+        resuming = peers.decide(lambda: stored.carries_on(plan, store) is not None)
+        if resuming and (restored := self._checkpoints.restore(learner.state)):
+            learner.state, saved = restored
+            vars(self.progress).update(vars(saved))
+        self.progress.preemptions = peers.decide(lambda: self._begin(stack, resuming))
+        self._note_departures()
+        self._before = copy.copy(self.progress)
+
+    def _note_departures(self) -> None:
+        plan, parts, nodes = self._plan, self._parts, len(self._station.layout.per_node)
+        names = [name for own in self._peers.gather(parts.trainer.device_names()) for name in own]
+        found = [
+            *self.progress.departures,
+            *departures.of_hardware(plan, parts.hardware, names, nodes),
+            *self._source.departures,
+            *departures.of_plan(plan),
+        ]
+        self.progress.departures = list(dict.fromkeys(found))
+
+    def _open_checkpoints(self) -> Checkpoints:
+        parts = self._parts
+        checkpoints = Checkpoints(
+            self._store,
+            self._plan.config.keep_checkpoints,
+            self._peers,
+            parts.trainer.codec,
+            fixtures={
+                "workload": parts.workload,
+                "queue": self.queue,
+                "eval_results": self._learner.eval_results,
+                **({} if parts.hyperparameters is None else {"point": parts.hyperparameters}),
+            },
+            data_fingerprint=self._source.fingerprint,
+            devices=parts.share.devices,
+            batch_size=parts.share.batch_size,
+            warn=self._station.warn,
+        )
+        if checkpoints.keep or self._plan.config.resume:
+            checkpoints.survey(self._learner.state)
+        return checkpoints
+
+    def _begin(self, stack: ExitStack, resuming: bool) -> int:
+        plan, store = self._plan, self._store
+        ownership.fence(store, self._station.attempt)
+        earlier = stored.begin(plan, store)
+        store.pull(EVERYTHING)
+        with writing(store.location):
+            trackers: list[Tracker] = [
+                TensorBoard(store.path, self.progress.step if resuming else None)
+            ]
+        if plan.config.wandb:
+            name = f"{plan.name}/{plan.config.workload}/{plan.config.study}/{plan.config.trial}"
+            run_id = hashlib.sha256(f"{plan.folder}{plan.seed}".encode()).hexdigest()[:16]
+            trackers.append(WeightsAndBiases(store.path, name, run_id, plan.config.model_dump()))
+        logger = MetricsLogger(store.path, self.progress, self._parts.trainer.hold, trackers)
+        self._logger = stack.enter_context(closing(logger))
+        self._parts.workload.attach_metrics_logger(logger)
+        return earlier
+
+    def run(self) -> None:
+        parts, report = self._parts, self._station.report
+        # These two compile something of ours at first, which must not be charged.
+        parts.trainer.place(
+            self._source.train_batch(self._plan.seed, self.progress.batches_drawn, parts.share)
+        )
+        parts.trainer.mark(self._learner.state)
+        report.training, report.saved_s = True, self.progress.submission_s
+        self._station.refresh = self._refresh
+        Loop(
+            self._plan.schedule,
+            self.progress,
+            self._learner,
+            self._peers,
+            self._clock,
+            self._station.orders,
+            parts.trainer.mark,
+            self._evaluate,
+            self._log,
+            self._save,
+        ).run()
+
+    def _refresh(self) -> None:
+        report, progress = self._station.report, self.progress
+        report.step, report.clock_s = progress.step, self._clock.glance()
+        report.evaluation = progress.evaluations[-1] if progress.evaluations else {}
+
+    def _log(self, row: Row) -> None:
+        if self._logger:
+            ownership.fence(self._store, self._station.attempt)
+            self._logger.log_evaluation(row)
+            if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
+                self._station.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
+
+    def _save(self) -> None:
+        if self._logger:
+            ownership.fence(self._store, self._station.attempt)
+            self._logger.flush()
+        self._push_records()
+        if self._checkpoints.keep:
+            self._checkpoints.save(self._learner.state, self.progress)
+            self._station.report.saved_s = self.progress.submission_s
+
+    def _push_records(self) -> None:
+        if self._store.remote:
+            with writing(self._store.location):
+                for path in filter(os.path.isfile, self._store.path.iterdir()):
+                    self._store.push(path.name)
+
+    def finish(self, feed: Feed) -> None:
+        plan, parts, context = self._plan, self._parts, self._station
+        if self._profiler:
+            self._profiler.close()
+        digest = outcome.weights_digest(parts.trainer.weights(self._learner.state))
+        feed.advise(self.progress.submission_s - self._before.submission_s)
+        workers = self._peers.gather(self._describe())
+        if not self._logger:
+            return
+        if unread := sorted(set.intersection(*(worker["unread"] for worker in workers))):
+            context.warn(f"The submission never read the hyperparameters: {', '.join(unread)}.")
+        names = [name for worker in workers for name in worker["devices"]]
+        nodes = len(context.layout.per_node)
+        result = outcome.result_of(
+            plan,
+            self.progress,
+            batch_size=parts.share.batch_size,
+            weights_digest=digest,
+            warnings=[w for w in context.report.warnings if not w.startswith(_UNREAD_SO_FAR)],
+            hardware={
+                "nodes": nodes,
+                "devices": names,
+                "loader_workers": feed.loaders,
+                "workers": [{key: w[key] for key in ("node", "gpu_ids")} for w in workers],
+            },
+            peak_device_bytes=max(worker["device_bytes"] or 0 for worker in workers) or None,
+            peak_host_bytes=max(worker["host_bytes"] for worker in workers),
+            phases_s=self._profiler.phases_s(self.progress, self._before) if self._profiler else {},
+        )
+        ownership.fence(self._store, context.attempt)
+        self._logger.log_closing_row()
+        self._push_records()
+        with writing(storage.join(plan.folder, RESULT)):
+            self._store.push(_TRACES)
+            self._store.write(RESULT, result.to_json())
+
+    def _describe(self) -> dict[str, Any]:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "node": self._station.rank_info.host,
+            "gpu_ids": list(self._station.gpu_ids),
+            "devices": self._parts.trainer.device_names(),
+            "device_bytes": self._parts.trainer.peak_device_bytes(),
+            "host_bytes": peak if sys.platform == "darwin" else peak * 1024,
+            "unread": self._parts.unread,
+        }

@@ -1,0 +1,84 @@
+"""Timing steps outside any trial: no clock, no evaluation and no files."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from algoray.runner.data import Batch, Share, Source
+from algoray.runner.learner import Learner
+from algoray.runner.pacing import LAG
+from algoray.runner.progress import Progress
+from algoray.runner.queue import InputQueue
+from algoray.trials.messages import Plan
+from algoray.trials.worker.assembly import assemble
+from algoray.trials.worker.context import WorkerContext
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long to measure: so many steps, or fewer if they would take longer than `within_s`."""
+
+    warm_up: int
+    steps: int
+    within_s: float
+
+
+@dataclass(frozen=True)
+class StepTime:
+    step_s: float
+    # The part of it that the slowest rank spent in the input queue.
+    data_wait_s: float
+    steps: int
+    batch_size: int
+    devices: list[str]
+    peak_device_bytes: int | None
+
+
+def time_steps(
+    plan: Plan,
+    context: WorkerContext,
+    source: Source,
+    feed: Callable[[Share, int], AbstractContextManager[Iterator[Batch]]],
+    length: Length,
+) -> StepTime:
+    """Return the mean time of a step after the warm-up; every rank must call it."""
+    with ExitStack() as stack:
+        parts, progress, peers = assemble(plan, context, source, stack), Progress(), context.peers
+        trainer = parts.trainer
+        queue = InputQueue(progress, trainer.place)
+        keys = trainer.keys(plan.seed, plan.config.ruleset)
+        learner = Learner(parts.submission, parts.workload, parts.hyperparameters, keys, queue)
+        learner.train_state.update(accumulated_submission_time=0.0, last_step_end_time=time.time())
+        queue.feed = stack.enter_context(feed(parts.share, 0))
+        numbers = itertools.count()
+
+        def mean_s(steps: int) -> float:
+            marks: deque[Callable[[], Any] | None] = deque()
+            progress.data_wait_s, start = 0.0, time.perf_counter()
+            for _ in range(steps):
+                learner.step(next(numbers))
+                # As in a trial, the host runs only so far ahead of the devices.
+                marks.append(trainer.mark(learner.state))
+                if len(marks) > LAG and (wait := marks.popleft()):
+                    wait()
+            trainer.wait()
+            return max(peers.gather(time.perf_counter() - start)) / steps
+
+        def affordable(steps: int, step_s: float) -> int:
+            return min(steps, math.floor(length.within_s / step_s))
+
+        mean_s(1)  # It compiles.
+        step_s = mean_s(1)
+        if more := affordable(max(length.warm_up - 2, 0), step_s):
+            step_s = mean_s(more)
+        steps = max(affordable(length.steps, step_s), 1)
+        step_s = mean_s(steps)
+        mine = progress.data_wait_s, trainer.device_names(), trainer.peak_device_bytes() or 0
+        waits, names, peaks = zip(*peers.gather(mine), strict=True)
+        devices, batch_size = list(itertools.chain(*names)), parts.share.batch_size
+        return StepTime(step_s, max(waits) / steps, steps, batch_size, devices, max(peaks) or None)
