@@ -9,6 +9,8 @@ from algoray.runner.spec import LossType
 
 Framework: TypeAlias = Literal["jax", "pytorch"]
 Ruleset: TypeAlias = Literal["self", "external"]
+# Whether the official runner's faults that shape training are kept or mended.
+Faults: TypeAlias = Literal["keep", "fix"]
 Model = TypeVar("Model")
 
 OFFICIAL_GPUS = 4
@@ -89,6 +91,7 @@ class Facts(Generic[Model]):
     # Makes the tiny size from the full one.
     shrink: Callable[["Facts[Model]"], "Facts[Model]"]
     kind: Literal["scored", "variant", "development"] = "scored"
+    official_faults: Faults = "keep"
     dropout_rate: float = 0.0
     kernels: Kernels = Kernels()
     supports_bf16: bool = False

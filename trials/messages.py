@@ -172,7 +172,8 @@ class Plan:
 
     @property
     def facts(self) -> Facts[Any]:
-        return find_facts(self.config.workload, self.config.size)
+        config = self.config
+        return find_facts(config.workload, config.size, config.official_faults, config.framework)
 
     @property
     def framework(self) -> Framework:

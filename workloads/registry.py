@@ -2,11 +2,12 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from algoray.runner.errors import UsageError, require_modules, unknown
-from algoray.runner.facts import Facts, Framework, Setup
+from algoray.runner.facts import Facts, Faults, Framework, Setup
 from algoray.runner.frameworks import family, require_framework
 from algoray.workloads.common.workload import BaseWorkload
 
@@ -33,14 +34,20 @@ def all_facts() -> list[Facts[Any]]:
     return [facts for base in base_names() for facts in _listed(base)]
 
 
-def find_facts(name: str, size: Literal["full", "tiny"] = "full") -> Facts[Any]:
+def find_facts(
+    name: str,
+    size: Literal["full", "tiny"] = "full",
+    official_faults: Faults = "keep",
+    framework: Framework | None = None,
+) -> Facts[Any]:
     """Return the facts of a workload or variant."""
     if size not in ("full", "tiny"):
         raise UsageError(f"Unknown size {size!r}. Choose from: full, tiny.")
     if (base := base_name(name)) in base_names():
         for facts in _listed(base):
             if facts.name == name:
-                return facts.shrink(facts) if size == "tiny" else facts
+                sized = facts.shrink(facts) if size == "tiny" else facts
+                return replace(sized, official_faults=official_faults)
     raise unknown("workload", name, (facts.name for facts in all_facts()))
 
 

@@ -9,6 +9,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from algoray.runner.errors import UsageError, unknown
+from algoray.runner.facts import Faults
 from algoray.runner.options.hyperparameters import Point, check_point
 from algoray.runner.options.user_files import read_document
 
@@ -123,6 +124,8 @@ class Options(Placement, frozen=True):
     """The precision of matrix products."""
     size: Literal["full", "tiny"] = "full"
     """`tiny` is the same code with small dimensions."""
+    official_faults: Faults = "keep"
+    """`keep` trains as the official runner does, faults included; `fix` mends them."""
     synthetic: bool = False
     """Train on generated data."""
     shard: Literal["none", "optimizer", "full"] = "none"

@@ -96,6 +96,7 @@ def assemble(plan: Plan, context: WorkerContext, source: Source, stack: ExitStac
         share, batch_size=_eval_batch_size(plan, submission, source, share.devices)
     )
     workload = build_workload(plan.facts, plan.framework, hardware.setup)
+    workload.warn = context.warn
     trainer.attach(workload)
     hyperparameters, unread = _hyperparameters(plan, workload, context.warn)
     return Assembly(

@@ -1,6 +1,7 @@
 """The part of a workload that is the same in both frameworks."""
 
 import abc
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn
@@ -43,6 +44,8 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         self.num_validation_examples = facts.examples.validation
         self.num_test_examples = facts.examples.test
         self.evaluator: Callable[[Any, Any], dict[str, float]] | None = None
+        # A trial replaces it, so that the text reaches its console and its result.
+        self.warn: Callable[[str], None] = warnings.warn
         vars(self).update(facts.attributes)
 
     def finish_batch(self, batch: Batch) -> Batch:
