@@ -15,14 +15,13 @@ from ray.train.backend import Backend, BackendConfig
 
 from algoray.cluster.board import ClusterBoard
 from algoray.cluster.feed import on_ray_data
-from algoray.runner.loop import Orders
 from algoray.runner.system.peers import Invitation, Peers, Rendezvous
 from algoray.runner.trainer import RankInfo
-from algoray.trials.messages import Layout
-from algoray.trials.worker.train import Job, WorkerContext, serve
+from algoray.trials.messages import Layout, Word
+from algoray.trials.worker.context import Job, WorkerContext, serve
 
 # What a worker's process keeps between Ray Train's calls.
-_orders = Orders()
+_orders = Word()
 _held: dict[str, Any] = {}
 
 

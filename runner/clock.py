@@ -10,28 +10,48 @@ Account: TypeAlias = Literal["submission_s", "eval_s", "logging_s"]
 
 
 class Clock:
-    """Books time into `Progress`. The leader keeps it, so all ranks hold the same figures."""
+    """Books time into `Progress`. The leader keeps it, so all ranks hold the same figures.
+
+    A second of the submission's counts as `scale` seconds; the other accounts are never scaled.
+    """
 
     def __init__(
-        self, progress: Progress, peers: Peers, wait: Callable[[], None], now: Callable[[], float]
+        self,
+        progress: Progress,
+        peers: Peers,
+        wait: Callable[[], None],
+        now: Callable[[], float],
+        scale: float = 1.0,
     ) -> None:
         self._progress = progress
         self._peers = peers
         self._wait = wait
         self._now = now
+        self._scale = scale
         self._account: Account | None = None
+        self._flat_s: float | None = None
         self._since = 0.0
 
-    def switch(self, account: Account | None) -> None:
-        """Book the time since the last switch, and charge `account` from now on."""
+    def switch(self, account: Account | None, flat_s: float | None = None) -> None:
+        """Book the time since the last switch, and charge `account` from now on.
+
+        With `flat_s`, the submission is charged that much, however long the next switch takes.
+        """
         self._wait()  # Devices run behind Python; unfinished work belongs to whoever issued it.
-        reading = self._peers.decide(self._now)
-        if self._account:
-            booked = getattr(self._progress, self._account)
-            setattr(self._progress, self._account, booked + reading - self._since)
-        self._account, self._since = account, reading
+        progress, reading = self._progress, self._peers.decide(self._now)
+        spent_s = reading - self._since
+        if self._account == "submission_s":
+            progress.submission_s += self._charge_s(spent_s)
+            progress.raw_submission_s += spent_s
+        elif self._account:
+            setattr(progress, self._account, getattr(progress, self._account) + spent_s)
+        self._account, self._flat_s, self._since = account, flat_s, reading
 
     def glance(self) -> float:
         """Return the submission's time so far without waiting for anything; for the leader."""
-        running = self._now() - self._since if self._account == "submission_s" else 0.0
-        return self._progress.submission_s + running
+        if self._account != "submission_s":
+            return self._progress.submission_s
+        return self._progress.submission_s + self._charge_s(self._now() - self._since)
+
+    def _charge_s(self, spent_s: float) -> float:
+        return spent_s * self._scale if self._flat_s is None else self._flat_s

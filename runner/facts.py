@@ -102,6 +102,11 @@ class Facts(Generic[Model]):
     # Modules that the workload imports and our extra of that name installs: module to extra.
     needs: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def official_step_s(self) -> float:
+        """The pace at which the budget was set."""
+        return self.budget_s / self.step_hint
+
 
 @dataclass(frozen=True)
 class Setup:

@@ -1,12 +1,15 @@
 """The one training loop. It knows neither Ray nor a framework."""
 
+import functools
 import math
+import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from algoray.runner.clock import Clock
+from algoray.runner.control import Control
 from algoray.runner.data import Split
 from algoray.runner.errors import SuspendedError
 from algoray.runner.facts import Target
@@ -15,6 +18,9 @@ from algoray.runner.pacing import Pacer
 from algoray.runner.progress import Ending, Progress, Row
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
+
+# Frameworks compile in an attempt's first steps, JAX often in two of them.
+WARM_UP_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -27,21 +33,19 @@ class Schedule:
     max_steps: int | None = None
     eval_splits: str = "validation"
     stop_at_target: bool = True
+    # Takes the place of the period.
+    eval_every_steps: int | None = None
+    # In wall time; an evaluation brings a checkpoint anyway.
+    checkpoint_every_s: float = math.inf
+    # Set on a scaled clock, where it is the charge for each of the steps that compile: their
+    # time does not follow a machine's pace, so no scale could convert it.
+    official_step_s: float | None = None
 
     def first_hit(self, rows: Sequence[Row], split: Any = "validation") -> Row | None:
         """Return the first evaluation that meets the split's target."""
         column = f"{split}/{self.target.metric}"
         hits = (row for row in rows if column in row and self.target.met(row[column], split))
         return next((row for row in hits if not diverged(row)), None)
-
-
-@dataclass
-class Orders:
-    """What others ask of a running trial; any thread may set them."""
-
-    # Past this submission time the trial cannot change its sweep's result.
-    bound_s: float = math.inf
-    suspend: bool = False
 
 
 def diverged(row: Row) -> bool:
@@ -55,36 +59,54 @@ class Loop:
     learner: Learner
     peers: Peers
     clock: Clock
-    orders: Orders
+    control: Callable[[], Control]
     mark: Callable[[State], Callable[[], Any] | None]
     evaluate: Callable[[State, Sequence[Split]], Row]
     log: Callable[[Row], None]
     save: Callable[[], None]
+    wall_s: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self._pacer = Pacer(self.peers, self.clock.glance)
+        self._scaled = self.schedule.official_step_s is not None
+        self._warm_from = self.progress.step + WARM_UP_STEPS * self._scaled
+        self._has_prepared = False
+        self._last_eval_unix_s = 0.0
+        self._checkpoint_due = self.wall_s() + self.schedule.checkpoint_every_s
 
     def run(self) -> None:
         """Train until `progress.ending` is set."""
         progress = self.progress
         self.learner.eval_results[:] = map(_pair, progress.evaluations)
-        self._pacer = Pacer(self.peers, self.clock.glance)
-        self._last_eval_unix_s = self.peers.decide(time.time) if progress.evaluations else 0.0
+        if progress.evaluations:
+            self._last_eval_unix_s = self.peers.decide(time.time)
+        if progress.ending == "pruned":
+            # Its sweep wants it after all, with the evaluation that pruning may have spared it.
+            self._show_train_state()
+            self._halt(None)
         while progress.ending is None:
             self._show_train_state()
-            self.clock.switch("submission_s")
-            self._halt(self._train())
+            cold = progress.step < self._warm_from
+            self.clock.switch("submission_s", self.schedule.official_step_s if cold else None)
+            self._halt(self._train(one_step=cold))
         self.clock.switch(None)
 
-    def _next_eval_s(self) -> float:
-        """Return the submission time at which an evaluation is due; no other time counts."""
-        if self.schedule.eval_splits == "none":
-            return math.inf
-        if not self.progress.evaluations:
-            return -math.inf
-        return self.progress.evaluations[-1]["score"] + self.schedule.eval_period_s
+    def _next_eval(self) -> tuple[float, float]:
+        """Return the step and the submission time at either of which an evaluation is due."""
+        schedule, evaluations = self.schedule, self.progress.evaluations
+        if schedule.eval_splits == "none":
+            return math.inf, math.inf
+        if not evaluations:
+            return 1, math.inf
+        if every := schedule.eval_every_steps:
+            return (evaluations[-1]["global_step"] // every + 1) * every, math.inf
+        return math.inf, evaluations[-1]["score"] + schedule.eval_period_s
 
-    def _train(self) -> Ending | None:
+    def _train(self, one_step: bool) -> Ending | None:
         """Take steps until there is a reason to halt; return it if the run is complete."""
-        progress, learner, pacer, orders = self.progress, self.learner, self._pacer, self.orders
-        deadline_s = min(self._next_eval_s(), self.schedule.budget_s)
+        progress, learner, pacer = self.progress, self.learner, self._pacer
+        eval_step, eval_s = self._next_eval()
+        last_step, deadline_s = 0 if one_step else eval_step, min(eval_s, self.schedule.budget_s)
 
         def mark() -> Callable[[], Any] | None:
             return self.mark(learner.state)
@@ -96,42 +118,60 @@ class Loop:
                 return "submission"
             if progress.step == self.schedule.max_steps:
                 return "max_steps"
-            if deadline_s == -math.inf:
-                return None  # The first evaluation follows the first step.
-            if pacer.halts(mark, min(deadline_s, orders.bound_s), orders.suspend):
+            if progress.step >= last_step:
+                return None
+            control = self.control()
+            urgent = control.suspend or bool(control.stop) or self._wants_checkpoint()
+            if pacer.halts(mark, min(deadline_s, control.bound_s), urgent):
                 return None
             state = learner.train_state
             state["accumulated_submission_time"], state["last_step_end_time"] = max(
                 pacer.agreed, (progress.submission_s, state["last_step_end_time"])
             )
 
+    def _wants_checkpoint(self) -> bool:
+        return self.peers.leads and self.wall_s() >= self._checkpoint_due
+
     def _halt(self, complete: Ending | None) -> None:
-        progress = self.progress
+        progress, budget_s = self.progress, self.schedule.budget_s
         self._pacer.meet(progress.step, unannounced=complete == "submission")
-        self.clock.switch("submission_s")
-        orders: Orders = self.peers.merge(self.orders, _strictest)
-        due = complete or progress.submission_s >= self._next_eval_s()
-        evaluates = due and self.schedule.eval_splits != "none" and not self._overrun(orders)
-        if evaluates:
-            self.learner.train_state["training_complete"] = complete is not None
-            self.learner.prepare_for_eval(progress.step)
-            self.clock.switch("eval_s")
-        progress.ending = self._overrun(orders)
+        self.clock.switch("logging_s")
+        control = self.peers.merge(
+            self.control(), functools.partial(functools.reduce, operator.or_)
+        )
+        eval_step, eval_s = self._next_eval()
+        due = complete or progress.step >= eval_step or progress.submission_s >= eval_s
+        # A run that is complete has only its evaluation left, and could not be taken up again.
+        progress.ending = (
+            None
+            if complete
+            else control.stop or ("pruned" if progress.submission_s > control.bound_s else None)
+        )
+        evaluates = due and self.schedule.eval_splits != "none" and progress.ending is None
+        if evaluates and progress.submission_s < budget_s:
+            self._prepare_for_eval(complete is not None)
+        if progress.submission_s >= budget_s:
+            progress.ending = "budget"
         if evaluates and progress.ending is None:
             progress.ending = self._evaluate(complete)
         else:
             progress.ending = progress.ending or complete
-            if progress.ending is None and not orders.suspend:
+            if not (
+                progress.ending or control.suspend or self.peers.decide(self._wants_checkpoint)
+            ):
                 return  # The halt came a moment early.
             self.clock.switch("logging_s")
         self.save()
-        if progress.ending is None and orders.suspend:
+        self._checkpoint_due = self.wall_s() + self.schedule.checkpoint_every_s
+        if progress.ending is None and control.suspend:
             raise SuspendedError(f"Stopped at step {progress.step}. Carry on with --resume.")
 
-    def _overrun(self, orders: Orders) -> Ending | None:
-        if self.progress.submission_s >= self.schedule.budget_s:
-            return "budget"
-        return "pruned" if self.progress.submission_s > orders.bound_s else None
+    def _prepare_for_eval(self, complete: bool) -> None:
+        compiles, self._has_prepared = self._scaled and not self._has_prepared, True
+        self.learner.train_state["training_complete"] = complete
+        self.clock.switch("submission_s", 0.0 if compiles else None)
+        self.learner.prepare_for_eval(self.progress.step)
+        self.clock.switch("eval_s")
 
     def _evaluate(self, complete: Ending | None) -> Ending | None:
         progress, schedule, state = self.progress, self.schedule, self.learner.state
@@ -147,9 +187,11 @@ class Loop:
             "accumulated_submission_time": progress.submission_s,
             "accumulated_eval_time": progress.eval_s,
             "accumulated_logging_time": progress.logging_s,
-            "total_duration": progress.submission_s + progress.eval_s + progress.logging_s,
+            "total_duration": progress.raw_submission_s + progress.eval_s + progress.logging_s,
             "preemption_count": progress.preemptions,
         }
+        if self._scaled:
+            row["raw_submission_time"] = progress.raw_submission_s
         progress.evaluations.append(row)
         self.learner.eval_results.append(_pair(row))
         self.log(row)
@@ -177,7 +219,3 @@ class Loop:
 
 def _pair(row: Row) -> tuple[int, Row]:
     return int(row["global_step"]), dict(row)
-
-
-def _strictest(asked: list[Orders]) -> Orders:
-    return Orders(min(o.bound_s for o in asked), any(o.suspend for o in asked))

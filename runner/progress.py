@@ -4,17 +4,21 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Row: TypeAlias = dict[str, float]
-Ending: TypeAlias = Literal["target", "budget", "max_steps", "submission", "diverged", "pruned"]
+Ending: TypeAlias = Literal[
+    "target", "budget", "max_steps", "submission", "diverged", "pruned", "scheduler", "gave_up"
+]
 
 
 @dataclass
 class Progress:
     step: int = 0
     batches_drawn: int = 0
+    # In benchmark seconds under --time-scale, where the next keeps the real ones.
     submission_s: float = 0.0
+    raw_submission_s: float = 0.0
     eval_s: float = 0.0
     logging_s: float = 0.0
-    # The part of `submission_s` that was spent inside the input queue.
+    # The part of `raw_submission_s` that was spent inside the input queue.
     data_wait_s: float = 0.0
     preemptions: int = 0
     evaluations: list[Row] = field(default_factory=list)
@@ -23,3 +27,7 @@ class Progress:
     # Those of all attempts so far, since the hardware may change at a resume.
     departures: list[str] = field(default_factory=list)
     ending: Ending | None = None
+
+    def __post_init__(self) -> None:
+        # A checkpoint from before there was a scale holds real seconds under the first name.
+        self.raw_submission_s = self.raw_submission_s or self.submission_s

@@ -17,6 +17,15 @@ def of_plan(plan: Plan) -> Iterator[str]:
         yield f"max_steps: ended after {counted(config.max_steps, 'step')} at most"
     if config.eval_period not in (None, facts.eval_period_s):
         yield f"eval_period: {config.eval_period:g} s, not {facts.eval_period_s} s"
+    if config.eval_every_steps:
+        yield f"eval_every_steps: {config.eval_every_steps}, not every {facts.eval_period_s} s"
+    if config.step_hint:
+        yield f"step_hint: {config.step_hint}, not {plan.official_facts.step_hint}"
+    if config.target is not None:
+        yield f"target: {config.target:g}, not {plan.official_facts.target.validation:g}"
+    if plan.time_scale:
+        how = "as calibrated" if plan.calibration else "as given"
+        yield f"time_scale: a second counts as {plan.time_scale:.4g}, {how}"
     if config.eval_splits == "none":
         yield "evaluation: none"
     if config.precision != "tf32":

@@ -1,6 +1,7 @@
 """What a trial's workers and their supervisor tell each other, by way of a shared board."""
 
 import json
+import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -14,6 +15,7 @@ from algoray.runner import errors
 from algoray.runner.facts import Facts, Framework, budget_s
 from algoray.runner.loop import Schedule
 from algoray.runner.options.config import RunConfig
+from algoray.runner.records.calibration import Calibration
 from algoray.runner.wording import counted
 from algoray.workloads.registry import find_facts
 
@@ -169,11 +171,28 @@ class Plan:
     # From the sweep around the trial.
     departures: tuple[str, ...] = ()
     version: str = __version__
+    # What --time-scale auto has come to, once the workers have seen their hardware.
+    calibration: Calibration | None = None
+
+    @property
+    def official_facts(self) -> Facts[Any]:
+        """The workload, without the target and the step hint that the options may give it."""
+        config = self.config
+        return find_facts(config.workload, config.size, config.official_faults, config.framework)
 
     @property
     def facts(self) -> Facts[Any]:
-        config = self.config
-        return find_facts(config.workload, config.size, config.official_faults, config.framework)
+        config, facts = self.config, self.official_facts
+        if config.target is not None:
+            facts = replace(facts, target=replace(facts.target, validation=config.target))
+        return replace(facts, step_hint=config.step_hint) if config.step_hint else facts
+
+    @property
+    def time_scale(self) -> float | None:
+        """What a real second counts as; None for raw seconds, and until `auto` is settled."""
+        if self.config.time_scale == "auto":
+            return self.calibration.scale if self.calibration else None
+        return self.config.time_scale
 
     @property
     def framework(self) -> Framework:
@@ -201,9 +220,12 @@ class Plan:
             facts.target,
             config.budget or budget_s(facts.budget_s, config.ruleset),
             config.eval_period or facts.eval_period_s,
-            config.max_steps,
+            config.max_steps or config.step_hint,
             config.eval_splits,
             config.stop_at_target,
+            config.eval_every_steps,
+            config.checkpoint_every if config.keep_checkpoints else math.inf,
+            self.official_facts.official_step_s if config.time_scale else None,
         )
 
     def changed(self, **options: Any) -> "Plan":

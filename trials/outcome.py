@@ -17,6 +17,12 @@ from algoray.runner.records.result import Result
 from algoray.trials import departures
 from algoray.trials.messages import Plan
 
+_STATUS = {
+    None: "failed",
+    "diverged": "diverged",
+    **dict.fromkeys(("pruned", "scheduler", "gave_up"), "pruned"),
+}
+
 
 def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
     digest = hashlib.sha256()
@@ -30,10 +36,9 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
     """Return the result; a trial without an ending has failed."""
     schedule, target = plan.schedule, plan.facts.target
     hit = schedule.first_hit(progress.evaluations)
-    status = {None: "failed", "diverged": "diverged", "pruned": "pruned"}.get(progress.ending)
     found = dict.fromkeys([*progress.departures, *departures.of_plan(plan)])
     return Result(
-        status="reached" if hit and progress.ending else status or "missed",  # type: ignore[arg-type]
+        status="reached" if hit and progress.ending else _STATUS.get(progress.ending, "missed"),  # type: ignore[arg-type]
         ended_by=progress.ending or "error",
         workload=plan.config.workload,
         framework=plan.framework,
@@ -49,6 +54,9 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         steps_to_target=int(hit["global_step"]) if hit else None,
         steps=progress.step,
         submission_time_s=progress.submission_s,
+        time_scale=plan.time_scale,
+        raw_time_to_target_s=hit.get("raw_submission_time", hit["score"]) if hit else None,
+        raw_submission_time_s=progress.raw_submission_s,
         eval_time_s=progress.eval_s,
         logging_time_s=progress.logging_s,
         data_wait_s=progress.data_wait_s,

@@ -11,7 +11,7 @@ from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
 from algoray.trials.messages import Plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 CONFIG = "config.json"
@@ -29,7 +29,8 @@ def stored_start(store: storage.Store) -> dict[str, Any] | None:
     try:
         start: dict[str, Any] = json.loads(stored)
         require_version(start["format_version"], FORMAT_VERSION, path)
-        return {**start, "config": RunConfig(**start["config"])}
+        # Version 1 had no such option, and always mended the faults.
+        return {**start, "config": RunConfig(**{"official_faults": "fix", **start["config"]})}
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(
             f"{path} cannot be read: {error}. Restore it, or use --overwrite."
@@ -67,6 +68,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
             "config": plan.config.model_dump(),
             "submission": plan.entry.identity,
             "job": plan.job,
+            "calibration": plan.calibration and plan.calibration.model_dump(),
             "attempts": earlier + 1,
         }
         store.write(CONFIG, strict_json(record))

@@ -1,6 +1,7 @@
 """One validated, frozen model behind the flags, config files and the Python API."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -12,6 +13,28 @@ from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Faults
 from algoray.runner.options.hyperparameters import Point, check_point
 from algoray.runner.options.user_files import read_document
+
+_UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "min": 60, "s": 1}
+_PIECE = r"(\d+(?:\.\d+)?)\s*(min|[dhms])\s*"
+
+
+def duration_s(value: Any) -> Any:
+    """Return the seconds in a duration; a bare number is seconds already.
+
+    >>> duration_s("1h30m"), duration_s("2:00:00"), duration_s("45")
+    (5400.0, 7200.0, 45.0)
+    """
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(f"(?:{_PIECE})+", text):
+        return sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(_PIECE, text))
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        return float(int(clock[1]) * 3_600 + int(clock[2]) * 60 + int(clock[3]))
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("give a duration such as 90s, 45m, 1h30m, 2d or 12:00:00") from None
 
 
 def _no_switch(value: Any) -> Any:
@@ -29,6 +52,8 @@ Count = Annotated[int, _Number, Field(ge=1)]
 Natural = Annotated[int, _Number, Field(ge=0)]
 Seconds = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
 Seed = Annotated[int, _Number, Field(ge=-(2**63), lt=2**63)]
+Duration = Annotated[Seconds, BeforeValidator(duration_s)]
+Finite = Annotated[float, _Number, Field(allow_inf_nan=False)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 
@@ -68,7 +93,7 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     wait_for_nodes: Seconds | None = None
     """Seconds to wait for nodes or GPUs. Default: 1800, but none on a cluster that is too small."""
     max_restarts: Natural = 3
-    """How often a trial that loses a worker starts again from its last checkpoint."""
+    """How often in a row, with no progress between, a trial that loses a worker starts again."""
     frozen_after: Seconds = 60
     """Seconds after which a worker that neither answers nor computes counts as lost."""
     install_requirements: bool = False
@@ -81,10 +106,14 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """The submission's folder in the results. Default: taken from its path."""
     loader_workers: Natural | Literal["auto"] = "auto"
     """Workers that make batches for each trainer; 0 makes them in the trainer."""
+    loader_placement: Literal["local", "any"] = "local"
+    """`any` lets loader workers run on other nodes than their trainer's."""
     local_cache: Location | None = None
     """A folder on each node's own disk, to which the data is copied once."""
     keep_checkpoints: Natural = 2
     """How many of the newest checkpoints stay; 0 writes none."""
+    checkpoint_every: Duration = 600
+    """The most wall time between two checkpoints, in seconds or as `10m`."""
     wandb: bool = False
     """Also log to Weights & Biases."""
     profile: bool = False
@@ -116,6 +145,14 @@ class Options(Placement, frozen=True):
     """Seconds on the clock, never multiplied. Default: the workload's, under the ruleset."""
     eval_period: Seconds | None = None
     """Seconds on the clock between evaluations. Default: the workload's."""
+    eval_every_steps: Count | None = None
+    """Evaluate at multiples of this step instead, so that runs repeat exactly."""
+    time_scale: Seconds | Literal["auto"] | None = None
+    """Run in benchmark seconds: a real second counts as this many, or as calibrated (`auto`)."""
+    step_hint: Count | None = None
+    """The steps over which schedules run, and the default of --max-steps."""
+    target: Finite | None = None
+    """The validation value to reach. Default: the workload's."""
     eval_splits: Literal["validation", "all", "none"] = "validation"
     """With `validation`, the other splits are evaluated only at the target or the last step."""
     stop_at_target: bool = True
@@ -186,7 +223,9 @@ def explain(error: pydantic.ValidationError, model: type[Placement]) -> UsageErr
         return unknown("option", name, model.model_fields)
     if problem["type"] == "missing":
         return UsageError(f"No {name} is given. Name one; `algoray workloads` lists them.")
-    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    # An option of several kinds has a complaint for each.
+    wants = [p["msg"].removeprefix("Value error, ") for p in error.errors() if p["loc"][0] == name]
+    reason = ", or ".join(dict.fromkeys(wants)).replace("Input should", "it must")
     return UsageError(f"--{name.replace('_', '-')} cannot be {problem['input']!r}: {reason}.")
 
 

@@ -10,7 +10,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT = "result.json"
 
 
@@ -31,6 +31,9 @@ class Result(pydantic.BaseModel, frozen=True):
     steps: int = 0
     batch_size: int | None = None
     submission_time_s: float = 0.0
+    time_scale: float | None = None
+    raw_time_to_target_s: float | None = None
+    raw_submission_time_s: float = 0.0
     eval_time_s: float = 0.0
     logging_time_s: float = 0.0
     data_wait_s: float = 0.0
@@ -56,6 +59,9 @@ class Result(pydantic.BaseModel, frozen=True):
         try:
             content = json.loads(stored)
             require_version(content["format_version"], FORMAT_VERSION, origin)
+            if content["format_version"] == 1:
+                content["raw_time_to_target_s"] = content.get("time_to_target_s")
+                content["raw_submission_time_s"] = content.get("submission_time_s", 0.0)
             return cls(**content)
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{origin} cannot be read: {error}. Restore or delete it.") from None

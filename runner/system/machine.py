@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import shutil
 import subprocess
 from contextlib import suppress
@@ -31,3 +32,9 @@ def local_gpus() -> list[str]:
 def has_gpus() -> bool:
     """Say whether there is a real GPU here; a container may have one and lack nvidia-smi."""
     return Path("/dev/nvidiactl").exists() or bool(local_gpus())
+
+
+def processor() -> str:
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        return next(line for line in lines if line.startswith("model name")).split(":")[1].strip()
+    return platform.processor() or platform.machine()

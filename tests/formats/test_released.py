@@ -31,7 +31,8 @@ def test_results_open_and_checkpoints_resume(framework, shard, v1):
     interrupted(stored.model_copy(update={"folder": str(trial)}), after_step=4)
     places = {"out": v1 / "results", "data_dir": None, "workers": 1, "resume": True}
     resumed = train(**stored.config | places)
-    assert resumed.preemption_count == 1
+    assert (resumed.preemption_count, resumed.config["official_faults"]) == (1, "fix")
+    assert resumed.raw_submission_time_s == resumed.submission_time_s > 0
     assert resumed.metrics["test/loss"] == pytest.approx(stored.metrics["test/loss"], abs=1e-5)
 
 
@@ -65,7 +66,7 @@ def test_a_newer_format_is_refused_and_left_alone(file, v1):
     if file != "result.json":
         (trial / "result.json").unlink()
     (trial / file).write_text(
-        json.dumps(json.loads((trial / file).read_text()) | {"format_version": 2})
+        json.dumps(json.loads((trial / file).read_text()) | {"format_version": 99})
     )
     with pytest.raises(UsageError, match="Upgrade algoray"):
         train(**config)

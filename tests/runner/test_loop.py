@@ -10,9 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from algoray.runner.clock import Clock
+from algoray.runner.control import Control
 from algoray.runner.errors import SuspendedError, TrialError
 from algoray.runner.facts import Target
-from algoray.runner.loop import Loop, Orders, Schedule
+from algoray.runner.loop import Loop, Schedule
 from algoray.runner.progress import Progress
 from algoray.runner.system.peers import Peers, Rendezvous
 
@@ -25,6 +26,7 @@ class World:
 
     host_s: float = 1.0
     device_s: float = 0.0
+    compile_s: float = 0.0
     prepare_s: float = 0.0
     eval_s: float = 0.0
     log_s: float = 0.0
@@ -43,7 +45,7 @@ class World:
     lags: list = field(default_factory=list)
 
     def step(self, step):
-        self.now += self.host_s
+        self.now += self.host_s + self.compile_s * (step < 2)
         self.idle_at = max(self.idle_at, self.now) + self.device_s
         self.steps = step + 1
         return self.steps != self.complete_at
@@ -72,16 +74,18 @@ class World:
         }
         return {f"{split}/{name}": value for split in splits for name, value in figures.items()}
 
-    def run(self, schedule=SCHEDULE, peers=None, orders=None):
-        self.progress, peers = Progress(), peers or Peers()
+    def run(self, schedule=SCHEDULE, peers=None, control=None, scale=1.0, progress=None):
+        self.progress, peers = progress or Progress(), peers or Peers()
 
         def save():
             self.now += self.log_s
             self.saved.append(self.steps)
 
-        clock = Clock(self.progress, peers, self.wait, lambda: self.now)
-        parts = self.mark, self.evaluate, lambda row: None, save
-        Loop(schedule, self.progress, self, peers, clock, orders or Orders(), *parts).run()
+        clock = Clock(self.progress, peers, self.wait, lambda: self.now, scale)
+        parts = self.mark, self.evaluate, lambda row: None, save, lambda: self.now
+        Loop(
+            schedule, self.progress, self, peers, clock, lambda: control or Control(), *parts
+        ).run()
         return self.progress
 
 
@@ -165,10 +169,10 @@ def test_a_submission_that_ends_training_gets_a_last_evaluation():
 
 
 def test_a_bound_prunes_and_a_suspension_checkpoints():
-    assert World().run(orders=Orders(bound_s=15.5)).submission_s == 16
+    assert World().run(control=Control(bound_s=15.5)).submission_s == 16
     world = World()
     with pytest.raises(SuspendedError):
-        world.run(orders=Orders(suspend=True))
+        world.run(control=Control(suspend=True))
     assert world.saved == [1]
 
 
@@ -196,3 +200,53 @@ def test_ranks_agree_evaluate_in_time_and_never_drain(ranks, host_s, device_s, p
 def test_ranks_that_end_training_at_different_steps_get_an_error_and_no_deadlock():
     ends = on_ranks([World(), World(complete_at=4)], SCHEDULE)
     assert isinstance(ends[0], TrialError) and "some ranks only" in str(ends[0])
+
+
+SCALED = replace(SCHEDULE, official_step_s=0.25)
+
+
+def scaled(baseline_s, cost=1, **more):
+    """Run an optimizer that costs so many baseline steps, on a machine with that baseline."""
+    return World(host_s=cost * baseline_s, **more).run(SCALED, scale=0.25 / baseline_s)
+
+
+def test_a_machine_three_times_slower_gives_the_same_trial_in_benchmark_seconds():
+    quick, slow = (scaled(s, good_from=200, compile_s=40 * s + 7) for s in (0.5, 1.5))
+    assert (quick.ending, quick.step, quick.submission_s) == ("target", 201, 50.25)
+    assert column(slow, "global_step") == column(quick, "global_step") == [1, 41, 81, 121, 161, 201]
+    assert column(slow, "score") == pytest.approx(column(quick, "score"))
+    assert column(slow, "raw_submission_time")[-1] == slow.raw_submission_s == 201 * 1.5 + 2 * 67
+
+
+def test_an_optimizer_that_costs_twice_the_baseline_gets_half_the_steps():
+    # Its three first steps are charged as the baseline's are.
+    assert (scaled(0.5).step, scaled(0.5, cost=2).step) == (400, 202)
+
+
+def test_the_submission_sees_the_scaled_clock():
+    world = World(host_s=4)
+    world.run(replace(SCALED, max_steps=20), scale=1 / 16)
+    assert world.train_state["accumulated_submission_time"] == 19 * 0.25
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_evaluations_by_step_do_not_depend_on_speed(ranks):
+    schedule = replace(SCHEDULE, eval_every_steps=7, max_steps=23, budget_s=1000)
+    for host_s in (0.01, 30):
+        ends = on_ranks([World(host_s=host_s) for _ in range(ranks)], schedule)
+        assert all(column(end, "global_step") == [1, 7, 14, 21, 23] for end in ends)
+
+
+def test_checkpoints_come_by_wall_time_too_and_off_the_clock():
+    world = World(log_s=9)
+    progress = world.run(replace(SCHEDULE, checkpoint_every_s=4, budget_s=15))
+    assert world.saved == [1, 5, 9, 11, 15] and column(progress, "score") == [1, 11]
+
+
+@pytest.mark.parametrize("bound_s", [3.5, 10.5, 11.5])
+def test_a_pruned_trial_that_is_taken_up_again_ends_like_an_unpruned_one(bound_s):
+    schedule = replace(SCHEDULE, eval_every_steps=11, max_steps=30)
+    pruned = World(prepare_s=0.25).run(schedule, control=Control(bound_s))
+    assert pruned.ending == "pruned"
+    resumed = World(prepare_s=0.25, steps=pruned.step).run(schedule, progress=pruned)
+    assert column(resumed, "score") == column(World(prepare_s=0.25).run(schedule), "score")

@@ -49,7 +49,8 @@ def test_any_layout_sees_the_same_batches_and_a_repeat_the_same_weights(
 
 
 DELAYS = """
-from algoray.runner import checkpoints, evaluation
+from algoray.runner import evaluation
+from algoray.runner.checkpoint import checkpoints
 
 def slow(seconds):
     return lambda *args, **kwargs: time.sleep(seconds)

@@ -24,6 +24,8 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
         plan = plan.changed(seed=start["config"].seed if start else secrets.randbits(31))
     if start is None:
         return plan, None
+    if "official_faults" not in config.model_fields_set:
+        plan = plan.changed(official_faults=start["config"].official_faults)
     changes = plan.config.differences(start["config"])
     if start["submission"] != plan.entry.identity:
         changes.append(

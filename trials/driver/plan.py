@@ -47,6 +47,10 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
             "--in-process trains in this one process, so it takes neither --address nor more than "
             "one of --workers or --nodes. Leave it out to use Ray."
         )
+    if options.eval_every_steps and options.eval_period:
+        raise UsageError("--eval-every-steps and --eval-period contradict each other. Give one.")
+    if options.in_process and options.loader_placement == "any":
+        raise UsageError("--loader-placement any needs Ray. Leave it or --in-process out.")
     if options.in_process and options.install_requirements:
         raise UsageError("--install-requirements needs Ray. With --in-process, use pip yourself.")
     name = options.name or entry.name

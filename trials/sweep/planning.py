@@ -50,7 +50,8 @@ class Design:
                 self.space, studies=self.studies, trials=self.trials, seed=seed
             )
             points = [list(hand) for hand in dealt]
-        shared: dict[str, Any] = {name: getattr(config, name) for name in Options.model_fields}
+        given = config.model_fields_set & Options.model_fields.keys()
+        shared: dict[str, Any] = {name: getattr(config, name) for name in given}
         ways = {"scheduler": config.scheduler, "search": config.search}
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
         plans = []

@@ -11,6 +11,7 @@ from typing import Any
 
 from algoray.runner.checkpoint.checkpoints import Checkpoints
 from algoray.runner.clock import Clock
+from algoray.runner.control import Control
 from algoray.runner.data import Source
 from algoray.runner.errors import UsageError
 from algoray.runner.evaluation import Evaluator
@@ -23,6 +24,7 @@ from algoray.runner.records.result import RESULT
 from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
+from algoray.runner.system.machine import processor
 from algoray.runner.trainer import State
 from algoray.trials import departures, outcome, ownership, stored
 from algoray.trials.messages import Plan
@@ -91,14 +93,20 @@ class _Attempt:
         source: Source,
         parts: Assembly,
     ) -> None:
-        self._plan, self._station, self._store = plan, context, store
+        self._plan, self._context, self._store = plan, context, store
         self._source, self._parts = source, parts
         self._peers = context.peers
         self._logger: MetricsLogger | None = None
         self._profiler: Profiler | None = None
         self.progress = Progress()
         self.queue = InputQueue(self.progress, parts.trainer.place)
-        self._clock = Clock(self.progress, self._peers, parts.trainer.wait, time.perf_counter)
+        self._clock = Clock(
+            self.progress,
+            self._peers,
+            parts.trainer.wait,
+            time.perf_counter,
+            plan.time_scale or 1.0,
+        )
         self._evaluate = Evaluator(
             parts.trainer, source, plan.facts.metric, parts.eval_share, self._peers, plan.seed
         )
@@ -128,7 +136,7 @@ class _Attempt:
         self._before = copy.copy(self.progress)
 
     def _note_departures(self) -> None:
-        plan, parts, nodes = self._plan, self._parts, len(self._station.layout.per_node)
+        plan, parts, nodes = self._plan, self._parts, len(self._context.layout.per_node)
         names = [name for own in self._peers.gather(parts.trainer.device_names()) for name in own]
         found = [
             *self.progress.departures,
@@ -154,7 +162,7 @@ class _Attempt:
             data_fingerprint=self._source.fingerprint,
             devices=parts.share.devices,
             batch_size=parts.share.batch_size,
-            warn=self._station.warn,
+            warn=self._context.warn,
         )
         if checkpoints.keep or self._plan.config.resume:
             checkpoints.survey(self._learner.state)
@@ -162,7 +170,7 @@ class _Attempt:
 
     def _begin(self, stack: ExitStack, resuming: bool) -> int:
         plan, store = self._plan, self._store
-        ownership.fence(store, self._station.attempt)
+        ownership.fence(store, self._context.attempt)
         earlier = stored.begin(plan, store)
         store.pull(EVERYTHING)
         with writing(store.location):
@@ -179,21 +187,21 @@ class _Attempt:
         return earlier
 
     def run(self) -> None:
-        parts, report = self._parts, self._station.report
+        parts, report = self._parts, self._context.report
         # These two compile something of ours at first, which must not be charged.
         parts.trainer.place(
             self._source.train_batch(self._plan.seed, self.progress.batches_drawn, parts.share)
         )
         parts.trainer.mark(self._learner.state)
         report.training, report.saved_s = True, self.progress.submission_s
-        self._station.refresh = self._refresh
+        self._context.refresh = self._refresh
         Loop(
             self._plan.schedule,
             self.progress,
             self._learner,
             self._peers,
             self._clock,
-            self._station.orders,
+            lambda: Control(self._context.orders.bound_s, suspend=self._context.orders.suspend),
             parts.trainer.mark,
             self._evaluate,
             self._log,
@@ -201,25 +209,25 @@ class _Attempt:
         ).run()
 
     def _refresh(self) -> None:
-        report, progress = self._station.report, self.progress
+        report, progress = self._context.report, self.progress
         report.step, report.clock_s = progress.step, self._clock.glance()
         report.evaluation = progress.evaluations[-1] if progress.evaluations else {}
 
     def _log(self, row: Row) -> None:
         if self._logger:
-            ownership.fence(self._store, self._station.attempt)
+            ownership.fence(self._store, self._context.attempt)
             self._logger.log_evaluation(row)
             if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
-                self._station.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
+                self._context.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
 
     def _save(self) -> None:
         if self._logger:
-            ownership.fence(self._store, self._station.attempt)
+            ownership.fence(self._store, self._context.attempt)
             self._logger.flush()
         self._push_records()
         if self._checkpoints.keep:
             self._checkpoints.save(self._learner.state, self.progress)
-            self._station.report.saved_s = self.progress.submission_s
+            self._context.report.saved_s = self.progress.submission_s
 
     def _push_records(self) -> None:
         if self._store.remote:
@@ -228,11 +236,11 @@ class _Attempt:
                     self._store.push(path.name)
 
     def finish(self, feed: Feed) -> None:
-        plan, parts, context = self._plan, self._parts, self._station
+        plan, parts, context = self._plan, self._parts, self._context
         if self._profiler:
             self._profiler.close()
         digest = outcome.weights_digest(parts.trainer.weights(self._learner.state))
-        feed.advise(self.progress.submission_s - self._before.submission_s)
+        feed.advise(self.progress.raw_submission_s - self._before.raw_submission_s)
         workers = self._peers.gather(self._describe())
         if not self._logger:
             return
@@ -249,6 +257,7 @@ class _Attempt:
             hardware={
                 "nodes": nodes,
                 "devices": names,
+                "processor": processor(),
                 "loader_workers": feed.loaders,
                 "workers": [{key: w[key] for key in ("node", "gpu_ids")} for w in workers],
             },
@@ -266,8 +275,8 @@ class _Attempt:
     def _describe(self) -> dict[str, Any]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
-            "node": self._station.rank_info.host,
-            "gpu_ids": list(self._station.gpu_ids),
+            "node": self._context.rank_info.host,
+            "gpu_ids": list(self._context.gpu_ids),
             "devices": self._parts.trainer.device_names(),
             "device_bytes": self._parts.trainer.peak_device_bytes(),
             "host_bytes": peak if sys.platform == "darwin" else peak * 1024,

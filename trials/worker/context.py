@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from algoray.runner.errors import WorkerLostError
-from algoray.runner.loop import Orders
 from algoray.runner.system.environment import environment
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import RankInfo
@@ -40,7 +39,7 @@ class WorkerContext:
     gpu_ids: tuple[str, ...] = ()
     # How the cluster runs loader workers; None for child processes.
     launch_loaders: Any = None
-    orders: Orders = field(default_factory=Orders)
+    orders: Word = field(default_factory=Word)
     report: WorkerStatus = field(default_factory=WorkerStatus)
     # Brings the report up to date before it is posted.
     refresh: Callable[[], None] = lambda: None

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import math
-import platform
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -19,7 +18,7 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.options.config import cache_home
 from algoray.runner.system.children import call_in_child
 from algoray.runner.system.files import strict_json, write_atomically
-from algoray.runner.system.machine import local_cpus, local_gpus
+from algoray.runner.system.machine import local_cpus, local_gpus, processor
 from algoray.runner.trainer import RankInfo
 from algoray.runner.wording import counted
 from algoray.trials.messages import Entry, Layout, MemoryBoard, Plan
@@ -155,18 +154,12 @@ def _time_one_batch(
     return time_steps(plan, context, source, feed, _PROBE).step_s
 
 
-def _processor() -> str:
-    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
-        return next(line for line in lines if line.startswith("model name")).split(":")[1].strip()
-    return platform.processor() or platform.machine()
-
-
 def _setting(plan: Plan, layout: Layout, source: Source, share: Share) -> dict[str, Any]:
     """Return all that the choice depends on."""
     chosen = {"workload", "size", "framework", "precision", "torch_compile", "synthetic"}
     return {
         **plan.config.model_dump(include=chosen),
-        "processor": _processor(),
+        "processor": processor(),
         "cores": local_cpus(),
         "gpus": sorted(set(local_gpus())) if layout.gpu else [],
         "workers_on_node": max(layout.per_node),

@@ -57,7 +57,7 @@ class Profiler:
 
     def phases_s(self, progress: Progress, before: Progress) -> dict[str, float]:
         """Return where the time has gone since `before`."""
-        on_clock_s = progress.submission_s - before.submission_s
+        on_clock_s = progress.raw_submission_s - before.raw_submission_s
         return {
             **self._spent_s,
             "waiting for devices, runner and tracing": on_clock_s - sum(self._spent_s.values()),

@@ -1,0 +1,67 @@
+"""Calibrations: how a machine's pace compares with the official one, kept with the results."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from algoray.runner.errors import UsageError
+from algoray.runner.options.config import Seconds
+from algoray.runner.system import storage
+from algoray.runner.system.files import require_version, strict_json, writing
+
+FORMAT_VERSION = 1
+FOLDER = ".calibration"
+
+
+class Calibration(pydantic.BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    # The workload, the hardware and the options for which the figure holds.
+    setting: dict[str, Any]
+    # The one in which it was measured; the figure serves both.
+    framework: str
+    official_step_s: Seconds
+    step_s: Seconds
+    steps: int
+
+    @property
+    def scale(self) -> float:
+        """The benchmark seconds in a real one."""
+        return self.official_step_s / self.step_s
+
+
+def _name(setting: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(setting, sort_keys=True).encode()).hexdigest()[:12]
+    return f"{setting['workload']}-{digest}.json"
+
+
+def _read(store: storage.Store, name: str) -> Calibration | None:
+    if (stored := store.read(name)) is None:
+        return None
+    path = storage.join(store.location, name)
+    try:
+        require_version(json.loads(stored)["format_version"], FORMAT_VERSION, path)
+        return Calibration.model_validate_json(stored)
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path} is damaged. Restore it, or delete it to calibrate again."
+        ) from None
+
+
+def find(root: str, setting: Mapping[str, Any]) -> Calibration | None:
+    """Return the calibration that the results' root holds for exactly this setting."""
+    with storage.opened(storage.join(root, FOLDER)) as store:
+        return _read(store, _name(setting))
+
+
+def keep(root: str, calibration: Calibration, *, replace: bool) -> Calibration:
+    """Store the calibration unless another came first, and return the one that now holds."""
+    name = _name(calibration.setting)
+    with storage.opened(storage.join(root, FOLDER)) as store, writing(store.location):
+        if not replace and (earlier := _read(store, name)):
+            return earlier
+        store.path.mkdir(parents=True, exist_ok=True)
+        store.write(name, strict_json(calibration.model_dump()))
+    return calibration
