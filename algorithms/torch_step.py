@@ -60,7 +60,7 @@ class Step:
     ) -> Any:
         self._workload = workload
         self._settings = self._algorithm.settings(hyperparameters)
-        model = torch_sharding.bare(container)
+        model = self._model = torch_sharding.bare(container)
         self._parameters = dict(model.named_parameters())
         self._has_statistics = any(hasattr(module, "running_mean") for module in model.modules())
         return {
@@ -80,6 +80,8 @@ class Step:
         container, rule = current_param_container, self._rule
         c = self._algorithm.coefficients(self._settings, global_step, self._workload.step_hint)
         parameters = list(self._parameters.values())
+        if not self._model.training:
+            container.train()  # As the official baselines do; `wmt` would go on without dropout.
         if rule.probes:
             with torch.no_grad():
                 # Running averages belong to the parameters that are evaluated.

@@ -20,7 +20,7 @@ from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
-from algoray.datasets.source_files import walk
+from algoray.datasets.source_files import damaged, uncompressed, walk
 from algoray.datasets.synthetic import noisy_classes
 from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
 from algoray.runner.errors import UsageError
@@ -38,13 +38,12 @@ _UNPACKED_MD5 = {
 
 
 def _read_idx(path: Path, item: tuple[int, ...]) -> NDArray[np.uint8]:
-    raw = path.read_bytes()
     try:
-        # Browsers unpack files and leave the name, so go by the content.
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        with path.open("rb") as file:
+            raw = uncompressed(file, path).read()
         magic, count, *shape = struct.unpack_from(f">{len(item) + 2}I", raw)
     except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
-        raise UsageError(f"{path} is cut off or damaged ({error}). Download it again.") from None
+        raise damaged(path, error) from None
     if magic != 0x801 + len(item) or tuple(shape) != item:
         raise UsageError(f"{path} is not the IDX file that its name says. Download it again.")
     values = np.frombuffer(raw, np.uint8, offset=4 * (len(item) + 2))

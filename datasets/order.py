@@ -73,6 +73,14 @@ def batch_positions(
     return stream(seed, index * share.batch_size + share.rows.start, share.size, size, shuffle)
 
 
+def whole_batch_positions(seed: int, index: int, share: Share, size: int) -> NDArray[np.int64]:
+    """Return the same, where each epoch's last, partial batch is dropped."""
+    if not (batches := size // share.batch_size):
+        return batch_positions(seed, index, share, size)
+    epoch, batch = divmod(index, batches)
+    return permutation(seed, epoch, size)[batch * share.batch_size :][share.rows]
+
+
 def batch_generator(seed: int, index: int) -> np.random.Generator:
     """Return the generator for a batch's augmentation: draw for all rows, keep `share.rows`."""
     return generator(seed, _AUGMENT, index)

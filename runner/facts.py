@@ -1,7 +1,7 @@
 """A workload's constants, written once for both frameworks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from algoray.runner.data import Dataset, Metric
@@ -69,6 +69,26 @@ class Kernels:
     one_thread: bool = False
 
 
+@dataclass(frozen=True)
+class Difference:
+    """A way in which a trial's training, validation or pace is not the official runner's."""
+
+    kind: Literal["training", "validation", "pace"]
+    official: str
+    # A clause that stands alone, since it is what a result records.
+    ours: str
+    # None for both.
+    framework: Framework | None = None
+    # Whether it takes `--official-faults fix` to make this difference.
+    only_fixed: bool = False
+
+    def touches(self, framework: Framework, faults: Faults) -> bool:
+        return self.framework in (None, framework) and (faults == "fix" or not self.only_fixed)
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.ours}"
+
+
 @dataclass(frozen=True, eq=False)
 class Facts(Generic[Model]):
     """One workload. A variant, or the tiny size, is a copy made with `dataclasses.replace`."""
@@ -92,6 +112,10 @@ class Facts(Generic[Model]):
     shrink: Callable[["Facts[Model]"], "Facts[Model]"]
     kind: Literal["scored", "variant", "development"] = "scored"
     official_faults: Faults = "keep"
+    # None where the official runner has no such workload.
+    differences: tuple[Difference, ...] | None = None
+    # Where the official frameworks are fed differently: from `dataset` to one framework's own.
+    official_dataset: Callable[[Any, Framework], Dataset] | None = None
     dropout_rate: float = 0.0
     kernels: Kernels = Kernels()
     supports_bf16: bool = False
@@ -106,6 +130,16 @@ class Facts(Generic[Model]):
     def official_step_s(self) -> float:
         """The pace at which the budget was set."""
         return self.budget_s / self.step_hint
+
+    @property
+    def keeps_faults(self) -> bool:
+        return self.official_faults == "keep"
+
+    def in_framework(self, framework: Framework | None) -> "Facts[Model]":
+        """Return the facts with the data that this framework trains on."""
+        if framework and self.official_dataset and self.keeps_faults:
+            return replace(self, dataset=self.official_dataset(self.dataset, framework))
+        return self
 
 
 @dataclass(frozen=True)

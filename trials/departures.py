@@ -6,6 +6,7 @@ from algoray.runner.facts import OFFICIAL_GPUS, budget_s
 from algoray.runner.trainer import Hardware
 from algoray.runner.wording import counted
 from algoray.trials.messages import Plan
+from algoray.workloads.common import differences
 
 
 def of_plan(plan: Plan) -> Iterator[str]:
@@ -40,6 +41,14 @@ def of_plan(plan: Plan) -> Iterator[str]:
         yield "hyperparameters: given under self-tuning"
     if config.profile:
         yield "profile: tracing is on the clock"
+    if not facts.keeps_faults:
+        yield "official_faults: fixed, though the targets were set with them"
+    if (plan.pmap or plan.entry.traits.old) and "dropout_rate" in (config.hparams or {}):
+        yield "training: an old submission's dropout_rate takes effect, which version 1.0 ignores"
+    if facts.differences is not None:
+        for difference in (*facts.differences, *differences.RUNNER):
+            if difference.touches(plan.framework, facts.official_faults):
+                yield str(difference)
     yield from plan.departures
 
 

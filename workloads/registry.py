@@ -47,7 +47,7 @@ def find_facts(
         for facts in _listed(base):
             if facts.name == name:
                 sized = facts.shrink(facts) if size == "tiny" else facts
-                return replace(sized, official_faults=official_faults)
+                return replace(sized, official_faults=official_faults).in_framework(framework)
     raise unknown("workload", name, (facts.name for facts in all_facts()))
 
 
@@ -57,6 +57,7 @@ def build_workload(
     """Return the object that submissions see."""
     require_framework(framework)
     require_modules(facts.needs, f"The workload {facts.name}")
+    facts = facts.in_framework(framework)
     module = f"algoray.workloads.{base_name(facts.name)}.{family(framework)}_model"
     workload: BaseWorkload[Any] = importlib.import_module(module).Workload(facts, setup or Setup())
     return workload

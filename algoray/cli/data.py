@@ -23,6 +23,7 @@ def prepare(
     source: Path | None = None,
     data_dir: str | None = None,
     holdout: float | None = None,
+    validation_split: Literal["official", "clean"] | None = None,
     cache: Literal["jpeg", "decoded"] | None = None,
     cache_size: str | None = None,
     skip_undecodable: Switch = False,
@@ -43,6 +44,8 @@ def prepare(
         A folder, or an s3:// or gs:// URI. Default: ALGORAY_DATA_DIR, else ~/.cache/algoray/data.
     holdout
         The fraction of the training data to validate on, where the source has no such split.
+    validation_split
+        FineWeb-Edu: `official` (default) overlaps the training set, as when the target was set.
     cache
         ImageNet: keep the JPEG bytes, or decoded pixels.
     cache_size
@@ -67,6 +70,7 @@ def prepare(
         return
     given = {
         "holdout": holdout,
+        "validation_split": validation_split,
         "cache": cache,
         "cache_size": cache_size,
         "skip_undecodable": skip_undecodable or None,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.criteo import lines
-from algoray.datasets.source_files import walk
+from algoray.datasets.source_files import damaged, uncompressed, walk
 from algoray.runner.errors import UsageError
 
 OFFICIAL_ROWS = {"train": 4_195_197_692, "validation": 83_274_637, "test": 95_000_000}
@@ -57,7 +57,7 @@ class _Log:
             file: Any = stack.enter_context(self.path.open("rb"))
             if self.member:
                 file = stack.enter_context(zipfile.ZipFile(file).open(self.member))
-            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            yield uncompressed(file, self.name)
 
 
 def _candidates(source: Path) -> Iterator[_Log]:
@@ -100,9 +100,7 @@ def _blocks(log: _Log) -> Iterator[NDArray[Any]]:
                 yield lines.parse(text, str(log), line)
                 line += text.count(b"\n")
     except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"{log} is cut off or damaged at or after line {line} ({error}). Download it again."
-        ) from None
+        raise damaged(log, f"at or after line {line}: {error}") from None
 
 
 def _convert(log: _Log, holdout: float | None, test_rows: int, piece: int, output: Output) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,16 +31,29 @@ _Read: TypeAlias = Callable[[], Iterator[NDArray[np.uint16]]]
 
 def document_lengths(cache: Cache, split: str) -> NDArray[np.int64]:
     """Return the number of tokens in each of the split's documents."""
-    return np.asarray(cache.table(split)["length"].to_numpy(), np.int64)
+    shards = (cache.shard(entry) for entry in cache.entries if entry.split == split)
+    return np.concatenate([shard["length"].to_numpy().astype(np.int64) for shard in shards])
 
 
-def _held_out(tokens: NDArray[np.uint16], fraction: float) -> bool:
+def _drawn(tokens: NDArray[np.uint16], fraction: float, draw: int = 0) -> bool:
     # By content, so that copies of one page, which the crawls hold, fall on one side.
     digest = hashlib.sha256(tokens.tobytes()).digest()
-    return int.from_bytes(digest[:8]) < fraction * 2**64
+    return int.from_bytes(digest[8 * draw : 8 * draw + 8]) < fraction * 2**64
 
 
-def _convert(read: _Read, split: str, holdout: float | None, output: Output) -> None:
+def _homes(
+    tokens: NDArray[np.uint16], split: str, holdout: float | None, overlap: bool
+) -> list[str]:
+    """Return the splits that get the document."""
+    if not holdout:
+        return [split]
+    held_out = _drawn(tokens, holdout)
+    # The official preparation shuffles anew for each split, so the two draws are independent.
+    trained_on = not (_drawn(tokens, holdout, draw=1) if overlap else held_out)
+    return ["validation"] * held_out + [split] * trained_on
+
+
+def _convert(read: _Read, split: str, holdout: float | None, overlap: bool, output: Output) -> None:
     waiting: dict[str, list[NDArray[np.uint16]]] = {}
     count = 0
 
@@ -51,8 +64,8 @@ def _convert(read: _Read, split: str, holdout: float | None, output: Output) -> 
             output.write(name, {"tokens": to_lists(block, np.uint16), "length": lengths})
 
     for tokens in read():
-        home = "validation" if holdout and _held_out(tokens, holdout) else split
-        waiting.setdefault(home, []).append(tokens)
+        for home in _homes(tokens, split, holdout, overlap):
+            waiting.setdefault(home, []).append(tokens)
         if (count := count + len(tokens)) >= BLOCK_TOKENS:
             flush()
             count = 0
@@ -86,15 +99,26 @@ def _review(promises: Mapping[tuple[str, ...], snapshots.Snapshot], cache: Cache
     return departures
 
 
-def _jobs(pieces: Sequence[tuple[_Read, str]], holdout: float | None) -> list[Job]:
+def _jobs(
+    pieces: Sequence[tuple[_Read, str]], holdout: float | None, overlap: bool = False
+) -> list[Job]:
     return [
-        Job(f"{number:04}", functools.partial(_convert, read, split, holdout))
+        Job(f"{number:04}", functools.partial(_convert, read, split, holdout, overlap))
         for number, (read, split) in enumerate(pieces)
     ]
 
 
+def _clean_holdout(options: Mapping[str, Any]) -> float | None:
+    """Return the fraction that a clean split holds out, or None for the official split."""
+    recipe = options.get("validation_split")
+    if recipe == "official" and "holdout" in options:
+        raise UsageError("--holdout makes a clean split. Leave out --validation-split official.")
+    holdout: float | None = options.get("holdout", _HOLDOUT if recipe == "clean" else None)
+    return holdout
+
+
 def _plan_official(train: Path, request: Request) -> Plan:
-    holdout, val = request.options.get("holdout"), train.with_name("val")
+    holdout, val = _clean_holdout(request.options), train.with_name("val")
     if "tokenizer" in request.options:
         raise UsageError(f"{train.parent} holds tokens already. Leave --tokenizer out.")
     if not (holdout or (val / snapshots.METADATA).exists()):
@@ -135,13 +159,13 @@ def _plan_text(files: Sequence[Path], request: Request) -> Plan:
         cuts = [*np.unique(jobs, return_index=True)[1].tolist(), len(groups)]
         for own in itertools.starmap(range, itertools.pairwise(cuts)):
             pieces.append((functools.partial(text.documents, path, own, tokenizer), "train"))
-    holdout = request.options.get("holdout", _HOLDOUT)
-    departures.append(
-        f"data: {holdout:g} of the raw documents held out for validation; the official "
-        "validation set overlaps the training set"
-    )
+    if holdout := _clean_holdout(request.options):
+        departures.append(
+            f"data: {holdout:g} of the raw documents held out for validation; the official "
+            "validation set overlaps the training set"
+        )
     return Plan(
-        _jobs(pieces, holdout),
+        _jobs(pieces, holdout or _HOLDOUT, overlap=not holdout),
         files,
         bytes_needed=sum(map(sum, sizes.values())) // 2,
         departures=departures,
@@ -170,7 +194,7 @@ CORPUS = Corpus(
     revision=1,
     plan=_plan,
     downloads=[Download(f"{_FILES}/{number:03}_00000.parquet") for number in range(14)],
-    options=["holdout", "tokenizer"],
+    options=["holdout", "tokenizer", "validation_split"],
     needs={"tokenizers": "finewebedu"},
 )
 CORPORA = (CORPUS,)

@@ -1,7 +1,5 @@
 """Finding ImageNet's splits in whatever the user has, without reading an image."""
 
-import bz2
-import gzip
 import itertools
 import lzma
 import os
@@ -15,6 +13,7 @@ from typing import Any, TypeAlias
 from algoray.datasets import tfds
 from algoray.datasets.imagenet import originals
 from algoray.datasets.imagenet.originals import SYNSET, FolderPart, Part, Sorter, TarPart
+from algoray.datasets.source_files import is_compressed, uncompressed
 from algoray.runner.errors import UsageError
 
 Splits: TypeAlias = dict[str, list[Part]]
@@ -25,11 +24,6 @@ _MEAN_FILE_BYTES = 110_000
 _OFFICIAL_TARS = {"train": "ilsvrc2012_img_train.tar", "validation": "ilsvrc2012_img_val.tar"}
 _USUAL_FOLDERS = ("train", "val", "validation")
 _TAR = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz)", re.IGNORECASE)
-_UNPACKERS: Mapping[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 
 
 def find_imagenet(source: Path, scratch: Path) -> Splits:
@@ -181,10 +175,7 @@ def _in_tar(packed: Path, sorter: Sorter, scratch: Path) -> Splits:
 
 def _plain(packed: Path, scratch: Path) -> Path:
     """Return the tar without compression, since jobs begin in the middle of it."""
-    with packed.open("rb") as file:
-        magic = file.read(8)
-    unpack = next((how for start, how in _UNPACKERS.items() if magic.startswith(start)), None)
-    if unpack is None:
+    if not is_compressed(packed):
         return packed
     stat = packed.stat()
     plain = scratch / f"{packed.name}.{stat.st_mtime_ns}"
@@ -197,8 +188,8 @@ def _plain(packed: Path, scratch: Path) -> Path:
         )
     draft = scratch / "unpacking"
     try:
-        with unpack(packed) as stream, draft.open("wb") as file:
-            shutil.copyfileobj(stream, file, 1 << 20)
+        with packed.open("rb") as stream, draft.open("wb") as file:
+            shutil.copyfileobj(uncompressed(stream, packed), file, 1 << 20)
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(f"{packed} cannot be unpacked ({error}). Download it again.") from None
     return draft.replace(plain)

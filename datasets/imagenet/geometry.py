@@ -1,4 +1,4 @@
-"""Which part of an image is taken, by the rules of torchvision's transforms."""
+"""Which part of an image is taken, by the rules of torchvision and of TensorFlow."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ RESIZED_SIDE = 256
 AREAS = (0.08, 1.0)
 ASPECTS = (0.75, 4 / 3)
 _TRIES = 10
+# TensorFlow rejects a box that covers less of the image than this.
+_LEAST_COVER = 0.1
 # How many uniform numbers one random box takes.
 BOX_DRAWS = 2 * _TRIES + 2
 
@@ -42,6 +44,32 @@ def random_boxes(heights: NDArray[Any], widths: NDArray[Any], draws: NDArray[Any
     return list(map(Box._make, np.stack([top_B, left_B, h_B, w_B], 1).astype(int).tolist()))
 
 
+def tensorflow_boxes(heights: NDArray[Any], widths: NDArray[Any], draws: NDArray[Any]) -> list[Box]:
+    """Return a box in each image as `sample_distorted_bounding_box` draws it."""
+    height_B1, width_B1 = heights.astype(np.int64)[:, None], widths.astype(np.int64)[:, None]
+    area_B1 = height_B1 * width_B1
+    aspect_BT = np.interp(draws[:, :_TRIES], (0, 1), ASPECTS)
+    lowest_BT, highest_BT = (np.rint(np.sqrt(share * area_B1 / aspect_BT)) for share in AREAS)
+    fitting_BT = np.minimum(height_B1, np.ceil((width_B1 + 0.5) / aspect_BT) - 1)
+    highest_BT = np.minimum(highest_BT, fitting_BT)
+    lowest_BT = np.minimum(lowest_BT, highest_BT)
+    h_BT = lowest_BT + np.floor(draws[:, _TRIES : 2 * _TRIES] * (highest_BT - lowest_BT + 1))
+    w_BT = np.rint(h_BT * aspect_BT)
+    fits_BT = (h_BT * w_BT >= _LEAST_COVER * area_B1) & (w_BT <= width_B1)
+    first = np.arange(len(draws)), fits_BT.argmax(1)
+    sizes_B2 = np.stack([h_BT[first], w_BT[first]], 1)
+    spare_B2 = np.concatenate([height_B1, width_B1], 1) - sizes_B2
+    boxes_B4 = np.concatenate([draws[:, -2:] * spare_B2, sizes_B2], 1).astype(int)
+    # The official pipeline takes a box of the whole image for a failure too.
+    found_B = fits_BT.any(1) & spare_B2.any(1)
+    return [
+        Box(*box) if found else central_box(int(height), int(width))
+        for box, found, height, width in zip(
+            boxes_B4.tolist(), found_B, heights, widths, strict=True
+        )
+    ]
+
+
 def resized_size(height: int, width: int) -> tuple[int, int]:
     """Return the height and width of an image whose short side becomes 256.
 
@@ -57,7 +85,7 @@ def validation_box(height: int, width: int) -> Box:
     return Box(round((height - SIDE) / 2), round((width - SIDE) / 2), SIDE, SIDE)
 
 
-def v2_box(height: int, width: int) -> Box:
-    """Return the central square that the official test split takes of an original image."""
+def central_box(height: int, width: int) -> Box:
+    """Return the central square that the official JAX pipeline evaluates, of a whole image."""
     side = max(SIDE * min(height, width) // RESIZED_SIDE, 1)
     return Box((height - side + 1) // 2, (width - side + 1) // 2, side, side)

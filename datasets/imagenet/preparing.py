@@ -25,7 +25,7 @@ from algoray.datasets.imagenet.geometry import SIDE
 from algoray.datasets.imagenet.labels import OFFICIAL_SIZES
 from algoray.datasets.imagenet.originals import Original, Part
 from algoray.datasets.imagenet.resizing import v2_crop, validation_crop
-from algoray.datasets.imagenet.store import REVISION, ShardWriter, image_key
+from algoray.datasets.imagenet.store import REVISION, WHOLE_VALIDATION, ShardWriter, image_key
 from algoray.runner.errors import UsageError
 
 _CROP_BYTES = 3 * SIDE * SIDE
@@ -81,6 +81,8 @@ def _run(job: str, parts: Sequence[Part], choices: _Choices, output: Output) -> 
                 continue
             key = image_key(original.name, original.label)
             split = "validation" if key < choices.holdout * 2**64 else part.split
+            if split == "validation":
+                writer.add(WHOLE_VALIDATION, key, original.label, original.data, pixels, False)
             if split == "train":
                 added = pixels.nbytes - len(original.data)
                 decoded = choices.growth > 0 and added <= room
@@ -102,7 +104,7 @@ def _jobs(splits: finding.Splits, choices: _Choices) -> Iterator[Job]:
     for number, group in itertools.groupby(numbered, key=lambda pair: pair[0]):
         own = [part for _, part in group]
         # The name covers the files' state, so that changed files are never taken for done.
-        state = repr([(part.path, part.bytes, part.stamp) for part in own])
+        state = WHOLE_VALIDATION + repr([(part.path, part.bytes, part.stamp) for part in own])
         name = f"{number:05}-{zlib.crc32(state.encode(errors='replace')):08x}"
         yield Job(name, functools.partial(_run, name, own, choices))
 
@@ -129,6 +131,7 @@ def _sizes(splits: finding.Splits, options: Mapping[str, Any]) -> tuple[int, flo
     crops += math.ceil(options.get("holdout", 0) * sum(part.count for part in train))
     parts = itertools.chain(*splits.values())
     least = files + crops * _CROP_BYTES + sum(8_192 + 64 * part.count for part in parts)  # Indexes.
+    least += sum(part.bytes for part in splits.get("validation", []))
     if options.get("cache") != "decoded" and "cache_size" not in options:
         return least, 0
     whole = least + int(files * _full_growth(train))

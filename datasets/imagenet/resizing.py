@@ -50,20 +50,29 @@ def validation_crop(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 def v2_crop(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Return what the official test split makes of a whole image, rounded to whole levels."""
-    square = geometry.v2_box(*pixels.shape[:2]).of(pixels)
+    square = geometry.central_box(*pixels.shape[:2]).of(pixels)
     return np.rint(tensorflow_bicubic(square)).clip(0, 255).astype(np.uint8)
 
 
-def tensorflow_bicubic(square: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """Return a square at 224 pixels, from four taps an axis whatever the scale."""
-    size = len(square)
-    centre_O = (np.arange(SIDE) + 0.5) * size / SIDE - 0.5
+@functools.lru_cache(maxsize=1_024)
+def _bicubic_matrix(size: int, side: int) -> Any:
+    """Return the sparse weights that bring one axis to `side`: four taps, whatever the scale."""
+    from scipy import sparse
+
+    centre_O = (np.arange(side) + 0.5) * size / side - 0.5
     taps_OK = np.floor(centre_O).astype(int)[:, None] + np.arange(-1, 3)
     x = np.abs(taps_OK - centre_O[:, None])
     keys_OK = np.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
     keys_OK *= (taps_OK >= 0) & (taps_OK < size)
     weights_OK = (keys_OK / keys_OK.sum(1, keepdims=True)).astype(np.float32)
-    values = square.astype(np.float32)
-    for _ in range(2):
-        values = np.einsum("ok,okwc->woc", weights_OK, values[taps_OK.clip(0, size - 1)])
-    return values
+    rows = weights_OK.ravel(), taps_OK.clip(0, size - 1).ravel(), 4 * np.arange(side + 1)
+    return sparse.csr_array(rows, shape=(side, size))
+
+
+def tensorflow_bicubic(pixels: NDArray[np.uint8], side: int = SIDE) -> NDArray[np.float32]:
+    """Return the pixels as a square, without antialiasing, rounding or clipping."""
+    height, width, _ = pixels.shape
+    short = _bicubic_matrix(height, side) @ pixels.reshape(height, -1).astype(np.float32)
+    # Transposing whole matrices is several times quicker than swapping axes around the colours.
+    square = _bicubic_matrix(width, side) @ short.T.reshape(width, -1)
+    return np.ascontiguousarray(square.reshape(-1, side).T).reshape(side, side, 3)

@@ -1,11 +1,13 @@
-"""ImageNet's batches: uint8 pixels, which the device normalises and mixes."""
+"""ImageNet's batches: pixels in the range 0-255, which the device normalises and mixes."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -14,15 +16,22 @@ from numpy.typing import NDArray
 from algoray.datasets import order
 from algoray.datasets.cache import Cache, cache_folder
 from algoray.datasets.imagenet.generated import generated_splits
-from algoray.datasets.imagenet.geometry import BOX_DRAWS, SIDE, random_boxes
+from algoray.datasets.imagenet.geometry import BOX_DRAWS, SIDE
+from algoray.datasets.imagenet.pipelines import PIPELINES, PipelineName
 from algoray.datasets.imagenet.randaugment import AUGMENT_DRAWS, randaugment
-from algoray.datasets.imagenet.resizing import resize, validation_crop
-from algoray.datasets.imagenet.store import REVISION, DecodedSample, Images, StoredImages
+from algoray.datasets.imagenet.resizing import resize
+from algoray.datasets.imagenet.store import (
+    REVISION,
+    WHOLE_VALIDATION,
+    DecodedSample,
+    Images,
+    StoredImages,
+)
 from algoray.datasets.rows import RowSource
 from algoray.runner.data import Batch, Share, Source, Split
 
 MIXUP_ALPHA = 0.2
-# Crops of `eval_train` are kept only while so much of the machine's memory is free.
+# Evaluation crops that no cache holds are kept only while so much of the machine's memory is free.
 _FREE_MEMORY_FRACTION = 0.25
 
 
@@ -33,6 +42,7 @@ class ImageNet:
     eval_train: int
     randaugment_and_mixup: bool = False
     side: int = SIDE
+    pipeline: PipelineName = "shared"
 
     def open(self, data_dir: Path) -> Source:
         cache = Cache.open(data_dir, "imagenet", REVISION)
@@ -45,7 +55,15 @@ class ImageNet:
             departures += v2.departures
         else:
             departures.append("data: no test split, since imagenet_v2 is not prepared")
-        source = ImageSource(self, splits)
+        whole: dict[Split, Images] = {"train": train}
+        if self.pipeline == "jax" and cache.rows(WHOLE_VALIDATION):
+            whole["validation"] = StoredImages(cache, WHOLE_VALIDATION)
+        elif self.pipeline == "jax":
+            departures.append(
+                "validation: the PyTorch pipeline's crops, since an older algoray made this cache; "
+                "`algoray data prepare imagenet --source ... --overwrite` adds JAX's"
+            )
+        source = ImageSource(self, splits, whole)
         source.departures = departures
         # Neither the kind of cache nor the test split changes a trial, so a resume may.
         source.fingerprint = hashlib.sha256(train.digest() + validation.digest()).hexdigest()[:16]
@@ -65,12 +83,19 @@ class ImageSource(RowSource):
     # How the training images are kept, which decides what a batch costs.
     form = "jpeg"
 
-    def __init__(self, recipe: ImageNet, splits: Mapping[Split, Images]) -> None:
+    def __init__(
+        self,
+        recipe: ImageNet,
+        splits: Mapping[Split, Images],
+        whole: Mapping[Split, Images] | None = None,
+    ) -> None:
+        """`whole` holds the splits whose evaluation crops are made here, from whole images."""
         sizes = {split: len(images) for split, images in splits.items()}
         super().__init__({**sizes, "eval_train": recipe.eval_train})
-        self._recipe = recipe
+        self._recipe, self._pipeline = recipe, PIPELINES[recipe.pipeline]
         self._splits = splits
-        self._train_crops: dict[int, NDArray[np.uint8]] = {}
+        self._whole = whole or {"train": splits["train"]}
+        self._crops: dict[Split, dict[int, NDArray[Any]]] = {split: {} for split in self._whole}
 
     def decoded_sample(self) -> "ImageSource":
         """Return a source whose batches cost what those of a decoded cache in memory would."""
@@ -79,63 +104,74 @@ class ImageSource(RowSource):
         return sample
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        everyones = order.batch_positions(
-            seed, index, Share(share.batch_size), self.examples("train")
-        )
+        size = self.examples("train")
+        everyones = self._pipeline.positions(seed, index, Share(share.batch_size), size)
         rng = order.batch_generator(seed, index)
         draws = rng.random((share.batch_size, BOX_DRAWS + 1 + AUGMENT_DRAWS))
         batch = self._augmented(everyones[share.rows], draws[share.rows])
         if not self._recipe.randaugment_and_mixup:
             return batch
-        # Each example mixes with the one before it in the global batch. So that no device must
-        # ask another, `before` holds the example before each device's first.
-        per_device = share.size // share.devices_per_worker
-        rows = np.arange(share.rows.start, share.rows.stop, per_device) - 1
+        rows = self._mixup_partners(share)
         mix = np.full(share.size, rng.beta(MIXUP_ALPHA, MIXUP_ALPHA), np.float32)
         return {**batch, "mix": mix, "before": self._augmented(everyones[rows], draws[rows])}
 
+    def _mixup_partners(self, share: Share) -> NDArray[np.int64]:
+        """Return the partner of the first example in each of the share's equal runs.
+
+        Each example mixes with the one before it, cyclically within its group. No run crosses a
+        group or a device, so with these partners at hand no device must ask another.
+        """
+        group = share.batch_size // math.gcd(share.batch_size, self._pipeline.mixup_groups)
+        run = math.gcd(group, share.size // share.devices_per_worker)
+        firsts = np.arange(share.rows.start, share.rows.stop, run)
+        return np.where(firsts % group, firsts - 1, firsts + group - 1)
+
     def _augmented(self, positions: NDArray[np.int64], draws: NDArray[np.float64]) -> Batch:
-        images, side = self._splits["train"], self._recipe.side
-        boxes = random_boxes(
+        images, side, pipeline = self._splits["train"], self._recipe.side, self._pipeline
+        boxes = pipeline.boxes(
             images.heights[positions], images.widths[positions], draws[:, :BOX_DRAWS]
         )
-        inputs = np.empty((len(positions), side, side, 3), np.uint8)
+        augment = self._recipe.randaugment_and_mixup
+        inputs = np.empty((len(positions), side, side, 3), np.uint8 if augment else pipeline.dtype)
         for crop, image, (mirror, *rest) in zip(
             images.crops(positions, boxes), inputs, draws[:, BOX_DRAWS:].tolist(), strict=True
         ):
-            square = resize(crop, side)
+            square = pipeline.resize(crop, side)
+            if augment and square.dtype != np.uint8:
+                square = square.clip(0, 255).astype(np.uint8)
             if mirror < 0.5:
                 # NumPy copies three long runs in a third of the time of many runs of three.
                 for channel in range(3):
                     image[..., channel] = square[:, ::-1, channel]
             else:
                 image[...] = square
-            if self._recipe.randaugment_and_mixup:
-                image[...] = randaugment(image, rest)
+            if augment:
+                image[...] = randaugment(image, rest, pipeline.operations)
         return {"inputs": inputs, "targets": images.labels[positions].astype(np.int32)}
 
     def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
         images, side = self._splits[split], self._recipe.side
-        inputs = np.empty((len(positions), side, side, 3), np.uint8)
-        if split == "train":
-            made = self._crops_of_train(positions)
-            crops: Iterator[NDArray[np.uint8]] = (made[position] for position in positions.tolist())
+        inputs = np.empty((len(positions), side, side, 3), self._pipeline.dtype)
+        if split in self._whole:
+            made = self._made_crops(split, positions)
+            crops: Iterator[NDArray[Any]] = (made[position] for position in positions.tolist())
         else:
-            crops = images.whole(positions)
+            crops = (resize(crop, side) for crop in images.whole(positions))
         for image, crop in zip(inputs, crops, strict=True):
-            image[...] = resize(crop, side)
+            image[...] = crop
         return {"inputs": inputs, "targets": images.labels[positions].astype(np.int32)}
 
-    def _crops_of_train(self, positions: NDArray[np.int64]) -> Mapping[int, NDArray[np.uint8]]:
-        """Return evaluation crops of training images; the seed picks them, so no cache has them."""
+    def _made_crops(self, split: Split, positions: NDArray[np.int64]) -> Mapping[int, NDArray[Any]]:
+        """Return evaluation crops that the cache lacks."""
+        pipeline = self._pipeline
 
-        def crop(position: int) -> NDArray[np.uint8]:
-            (pixels,) = self._splits["train"].whole(np.array([position]))
-            return resize(validation_crop(pixels), self._recipe.side).copy()
+        def crop(position: int) -> NDArray[Any]:
+            (pixels,) = self._whole[split].whole(np.array([position]))
+            return pipeline.evaluation_crop(pixels, self._recipe.side).astype(pipeline.dtype)
 
         memory = psutil.virtual_memory()
         roomy = memory.available > _FREE_MEMORY_FRACTION * memory.total
-        crops = self._train_crops if roomy else dict(self._train_crops)
+        crops = self._crops[split] if roomy else dict(self._crops[split])
         missing = list(set(positions.tolist()) - crops.keys())
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             crops.update(zip(missing, threads.map(crop, missing), strict=True))

@@ -20,6 +20,9 @@ from algoray.datasets.imagenet.geometry import Box
 from algoray.runner.errors import UsageError
 
 REVISION = 1
+# The validation images' own files, from which the JAX pipeline crops. Caches of the first release
+# lack this split, and hold only the PyTorch pipeline's crops.
+WHOLE_VALIDATION = "whole_validation"
 _INDEX = np.dtype(
     [
         # Orders a split alike whatever form its source had.

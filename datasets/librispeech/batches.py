@@ -51,13 +51,8 @@ class SpeechSource(RowSource):
         return batch
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        size = self.examples("train")
-        if not (batches := size // share.batch_size):
-            return super().train_batch(seed, index, share)
-        # Each epoch's last, partial batch is dropped.
-        epoch, batch = divmod(index, batches)
-        positions = order.permutation(seed, epoch, size)[batch * share.batch_size :]
-        return self.read("train", positions[share.rows])
+        positions = order.whole_batch_positions(seed, index, share, self.examples("train"))
+        return self.read("train", positions)
 
 
 def _generated(split: Split, samples: int) -> pa.Table:

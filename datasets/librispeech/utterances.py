@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from algoray.datasets import unpacking
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
+from algoray.runner.options.user_files import decode
 
 RATE_HZ = 16_000
 SAMPLES = 320_000
@@ -50,7 +51,7 @@ Subsets: TypeAlias = dict[str, list[Utterance]]
 def _text(path: Path) -> str:
     raw = path.read_bytes()
     try:
-        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from algoray.datasets.source_files import walk
+from algoray.datasets.source_files import damaged, uncompressed, walk
 from algoray.runner.errors import UsageError
 
 
@@ -45,9 +45,7 @@ class Table:
                 file: Any = stack.enter_context(self.path.open("rb"))
                 if self.member:
                     file = stack.enter_context(zipfile.ZipFile(file).open(self.member))
-                # Browsers unpack files and leave the name, so go by the content.
-                if file.peek(2).startswith(b"\x1f\x8b"):
-                    file = stack.enter_context(gzip.open(file))
+                file = stack.enter_context(uncompressed(file, self.member or self.path))
                 # A buffer of its own finds lines several times faster than gzip does.
                 file = io.BufferedReader(file, 1 << 20)
                 while (block := file.peek()) and (count := block.count(b"\n")) < skip:
@@ -55,7 +53,7 @@ class Table:
                     file.read(len(block))
                 yield from itertools.islice(file, skip, None)
         except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-            raise UsageError(f"{self} is cut off or damaged ({error}). Copy it again.") from None
+            raise damaged(self, error) from None
 
     def numbers(self, top: int) -> NDArray[np.int64]:
         """Return a file of one whole number a line."""

@@ -9,7 +9,7 @@ from PIL import Image
 
 from algoray.datasets.imagenet import decoding, resizing
 from algoray.datasets.imagenet.decoding import decode, decode_box
-from algoray.datasets.imagenet.geometry import BOX_DRAWS, Box, random_boxes, v2_box
+from algoray.datasets.imagenet.geometry import BOX_DRAWS, Box, central_box, random_boxes
 from algoray.datasets.imagenet.randaugment import OPERATIONS, randaugment
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.data import Share
@@ -105,7 +105,7 @@ def figure(side):
 
 
 def test_the_test_split_is_resized_as_tensorflow_does():
-    assert v2_box(375, 500) == (24, 86, 328, 328)
+    assert central_box(375, 500) == (24, 86, 328, 328)
     ours = resizing.tensorflow_bicubic(figure(328))
     assert (ours.mean(), ours.std()) == pytest.approx((109.468, 24.349), abs=5e-3)
     # TensorFlow looks its weights up in a table, which moves a pixel by up to 0.11.

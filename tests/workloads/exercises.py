@@ -10,11 +10,11 @@ from algoray.workloads.registry import build_workload, find_facts
 class Tiny:
     """A tiny workload with fresh weights, and its generated data."""
 
-    def __init__(self, name, framework, setup=None):
+    def __init__(self, name, framework, setup=None, faults="keep"):
         import jax
 
         self.jax = framework == "jax"
-        self.facts = find_facts(name, "tiny")
+        self.facts = find_facts(name, "tiny", faults, framework)
         self.workload = build_workload(self.facts, framework, setup)
         self.source = self.facts.dataset.synthetic()
         self.key = jax.random.PRNGKey(0) if self.jax else np.array([0, 0], np.uint32)
@@ -90,7 +90,7 @@ class Tiny:
 
 def check_dropout(name, framework):
     """Assert that the rate of each call acts in training only, and compiles nothing anew."""
-    tiny = Tiny(name, framework)
+    tiny = Tiny(name, framework, faults="fix")
     batch, compilations = tiny.train_batch(), []
     if tiny.jax:
         import jax

@@ -4,7 +4,6 @@ import pytest
 import algoray
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity
-from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
 quick = pytest.mark.usefixtures("quick_compiling")
 pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)

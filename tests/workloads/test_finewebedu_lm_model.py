@@ -8,7 +8,6 @@ from algoray.runner.facts import Setup
 from algoray.workloads.finewebedu_lm.facts import FACTS
 from tests.workloads.exercises import Tiny
 from tests.workloads.parity import FRAMEWORKS, check_parity
-from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
 quick = pytest.mark.usefixtures("quick_compiling")
 in_both = pytest.mark.parametrize("framework", FRAMEWORKS)

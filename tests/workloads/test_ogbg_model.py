@@ -10,7 +10,6 @@ from algoray.runner.data import Share
 from algoray.workloads.ogbg.metrics import figures
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity
-from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
 quick = pytest.mark.usefixtures("quick_compiling")
 in_both = pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -15,7 +15,6 @@ from algoray.workloads.common import speech
 from algoray.workloads.registry import build_workload, find_facts
 from tests.workloads.exercises import Tiny
 from tests.workloads.parity import FRAMEWORKS, check_parity, fill
-from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
 BASES = CONFORMER, DEEPSPEECH = "librispeech_conformer", "librispeech_deepspeech"
 VARIANTS = [

@@ -12,7 +12,6 @@ from algoray.workloads.wmt.facts import length_penalty
 from algoray.workloads.wmt.masks import visible
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity, fill
-from tests.workloads.quick_compiling import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 quick = pytest.mark.usefixtures("quick_compiling")

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from algoray.datasets import cifar
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.common.metrics import Means
 from algoray.workloads.common.resnet import Sizes
 
@@ -15,6 +16,29 @@ def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
     dataset = cifar.Cifar10(eval_train=512)
     return replace(clock, model=model, dataset=dataset, batch_size=8, eval_batch_size=256)
 
+
+_DIFFERENCES = (
+    Difference(
+        "training",
+        official="the workload cannot run; its JAX code pads crops by 2 pixels and shuffles "
+        "through a buffer",
+        ours="crops are padded by 4 pixels, and each epoch is a new permutation, as in PyTorch",
+        framework="jax",
+    ),
+    Difference(
+        "validation",
+        official="the last 5,000 images in TFDS's order are held out",
+        ours="the last 5,000 images in the publisher's order are held out, as in PyTorch",
+        framework="jax",
+    ),
+    Difference(
+        "training",
+        official="the workload cannot run; its PyTorch code drops each epoch's short last batch",
+        ours="a batch may span two epochs",
+        framework="pytorch",
+    ),
+    differences.SEEDED_ORDER,
+)
 
 FACTS = Facts(
     name="cifar",
@@ -32,6 +56,7 @@ FACTS = Facts(
     metric=Means(),
     model=Sizes(cifar.CLASSES, (2, 2, 2, 2), bottleneck=False, downsampling_stem=False),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True),
     supports_bf16=True,
     attributes={

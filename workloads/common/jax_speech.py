@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -145,6 +145,9 @@ class JaxSpeech(JaxWorkload[speech.Sizes]):
     def forward(
         self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
     ) -> tuple[Any, Any]:
+        if self.facts.keeps_faults and (how.train or how.update_batch_norm):
+            # Officially, either of the two selects the whole training pass.
+            how = replace(how, train=True, update_batch_norm=True)
         features_BTM, paddings_BT = log_mel(*batch["inputs"])
         if how.train and self.use_specaug:
             # Flax folds each layer's name into the key, so no dropout mask has this one.

@@ -98,6 +98,9 @@ class JaxWorkload(BaseWorkload[Model]):
         *,
         use_running_average_bn: bool | None = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        if isinstance(dropout_rate, bool):
+            # The seventh argument of the official image and speech models.
+            use_running_average_bn, dropout_rate = dropout_rate, None
         how = Pass(
             train=mode == spec.ForwardPassMode.TRAIN,
             update_batch_norm=update_batch_norm,

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from algoray.datasets.librispeech.batches import EVAL_TRAIN, Recordings
 from algoray.datasets.librispeech.preparing import OFFICIAL_UTTERANCES
 from algoray.datasets.librispeech.utterances import RATE_HZ
-from algoray.runner.facts import Examples, Facts, Target
+from algoray.runner.facts import Difference, Examples, Facts, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.common.speech_metrics import WordErrors
 
 FULL_SCALE = 32_768
@@ -29,6 +30,42 @@ TIME_MASK_SHARE = 0.05
 FREQUENCY_MASK_BANDS = 27
 LAYER_NORM_EPSILON = 1e-6
 BATCH_NORM_EPSILON = 1e-3
+DIFFERENCES = (
+    differences.SEEDED_ORDER,
+    Difference(
+        "pace",
+        official="batches arrive on the CPU as floats, and model_fn moves them",
+        ours="batches reach the device ahead of the step",
+        framework="pytorch",
+    ),
+    Difference(
+        "validation",
+        official="an empty first hypothesis of a batch takes the next one's first token",
+        ours="an empty hypothesis stays empty",
+        framework="jax",
+    ),
+    Difference(
+        "training",
+        official="running statistics move in every training pass, and update_batch_norm turns an"
+        " evaluation pass into one",
+        ours="running statistics move only in training, and only with update_batch_norm",
+        framework="jax",
+        only_fixed=True,
+    ),
+    Difference(
+        "training",
+        official="with a mask_batch, n_valid_examples counts utterances",
+        ours="with a mask_batch, n_valid_examples counts tokens",
+        framework="pytorch",
+        only_fixed=True,
+    ),
+    Difference(
+        "pace",
+        official="running statistics change shape after the first step, which compiles again",
+        ours="running statistics keep their shape, which spares one compilation",
+        framework="jax",
+    ),
+)
 
 
 class FrontEnd(NamedTuple):

@@ -1,6 +1,7 @@
 """Image classification in PyTorch: what is done to pixels once they are on the device."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -35,12 +36,15 @@ class TorchImageClassifier(TorchClassifier[Model]):
             inputs = self._normalised(batch["inputs"])
             return {**batch, "inputs": inputs, "targets": batch["targets"].long()}
 
-        def mixed(rows: torch.Tensor) -> torch.Tensor:
-            return torch.lerp(rows[:-1], rows[1:], batch["mix"].view(-1, *[1] * (rows.ndim - 1)))
+        def mixed(key: str, prepared: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+            # The example before each run's first comes along, so that mixing needs no collective.
+            before = batch["before"][key]
+            runs = torch.cat([before[:, None], batch[key].unflatten(0, (len(before), -1))], 1)
+            rows = prepared(runs.flatten(0, 1)).unflatten(0, runs.shape[:2])
+            weight = batch["mix"].view(len(before), -1, *[1] * (rows.ndim - 2))
+            return torch.lerp(rows[:, :-1], rows[:, 1:], weight).flatten(0, 1)
 
-        # The example before this rank's first comes along, so that mixing needs no collective.
-        pixels, labels = (
-            torch.cat([batch["before"][key], batch[key]]) for key in ("inputs", "targets")
-        )
-        one_hot = labels[:, None] == torch.arange(self.classes, device=labels.device)
-        return {"inputs": mixed(self._normalised(pixels)), "targets": mixed(one_hot.float())}
+        def one_hot(labels: torch.Tensor) -> torch.Tensor:
+            return (labels[:, None] == torch.arange(self.classes, device=labels.device)).float()
+
+        return {"inputs": mixed("inputs", self._normalised), "targets": mixed("targets", one_hot)}

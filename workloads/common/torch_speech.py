@@ -193,6 +193,8 @@ class TorchSpeech(TorchWorkload[speech.Sizes]):
         )
         if mask_batch is not None:
             losses_B, tokens_B = losses_B * mask_batch, tokens_B * mask_batch
+            if self.facts.keeps_faults:
+                tokens_B = (tokens_B != 0).float()  # Officially, a mask makes it count utterances.
         count = tokens_B.sum().clamp(min=1)
         return {"summed": losses_B.sum(), "n_valid_examples": count, "per_example": losses_B}
 

@@ -31,6 +31,8 @@ class TorchWorkload(BaseWorkload[Model]):
 
     # The names of the output layer's parameters.
     output_names: Sequence[str]
+    # Whether only the submission's own `train()` ends the mode that an evaluation leaves.
+    stays_in_eval_mode = False
 
     def __init__(self, facts: Facts[Model], setup: Setup) -> None:
         super().__init__(facts, setup)
@@ -93,7 +95,8 @@ class TorchWorkload(BaseWorkload[Model]):
         dropout_rate: spec.Tensor = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
         train = mode == spec.ForwardPassMode.TRAIN
-        if params.training != train or torch_sharding.bare(params).training != train:
+        differs = params.training != train or torch_sharding.bare(params).training != train
+        if differs and not (train and self.stays_in_eval_mode):
             params.train(train)
         rate = self.default_dropout_rate if dropout_rate is None else dropout_rate
         how = Pass(train, update_batch_norm, rate)

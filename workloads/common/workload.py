@@ -46,7 +46,19 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         self.evaluator: Callable[[Any, Any], dict[str, float]] | None = None
         # A trial replaces it, so that the text reaches its console and its result.
         self.warn: Callable[[str], None] = warnings.warn
+        self._warned_of_dropout = False
         vars(self).update(facts.attributes)
+
+    def warn_of_dropout(self, what_happens: str, how: Pass, in_effect: float = 0.0) -> None:
+        """Say once that a kept fault replaces the dropout rate; a traced rate may be any."""
+        rate = how.dropout_rate
+        same = isinstance(rate, int | float) and rate == in_effect
+        if how.train and not same and not self._warned_of_dropout:
+            self._warned_of_dropout = True
+            self.warn(
+                f"{what_happens}, as in the official runner. `--official-faults fix` applies "
+                "dropout_rate, but the target was set without that."
+            )
 
     def finish_batch(self, batch: Batch) -> Batch:
         """Turn a batch that has just reached the device into the one that submissions see."""

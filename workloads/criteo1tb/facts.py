@@ -6,8 +6,9 @@ from typing import Any
 from algoray.datasets.criteo import lines
 from algoray.datasets.criteo.batches import ClickLogs
 from algoray.datasets.criteo.preparing import OFFICIAL_ROWS
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.common.metrics import Means
 
 EVAL_TRAIN_ROWS = 83_361_792
@@ -62,6 +63,16 @@ def _shrink(facts: Facts[Dlrm]) -> Facts[Dlrm]:
     )
 
 
+_DIFFERENCES = (
+    Difference(
+        "training",
+        official="the seed does not fix the order of the files",
+        ours="the order of the files follows the seed",
+    ),
+    replace(differences.OUTPUT_LAYER, framework="pytorch"),
+    differences.LOADING_IS_THE_STEP,
+)
+
 FACTS = Facts(
     name="criteo1tb",
     summary="DLRM-small on Criteo's click logs",
@@ -77,6 +88,7 @@ FACTS = Facts(
     metric=Means(),
     model=Dlrm(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(cudnn_benchmark=False, jax_memory_fraction=0.8),
     reference_step_s={"jax": 0.835, "pytorch": 0.942},
     attributes=vars(Dlrm()),

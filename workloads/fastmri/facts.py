@@ -6,8 +6,9 @@ from typing import Any
 from algoray.datasets.fastmri import kspace
 from algoray.datasets.fastmri.batches import EVAL_TRAIN, KneeScans
 from algoray.datasets.fastmri.preparing import OFFICIAL_SLICES
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.common.metrics import Means
 
 _MASKS = {"center_fractions": (kspace.CENTER_FRACTION,), "accelerations": (kspace.ACCELERATION,)}
@@ -43,6 +44,21 @@ def _shrink(facts: Facts[UNet]) -> Facts[UNet]:
     )
 
 
+_DIFFERENCES = (
+    Difference(
+        "training",
+        official="training files are taken in the file system's order",
+        ours="training files are sorted by name",
+    ),
+    Difference(
+        "training",
+        official="dropout_rate is ignored",
+        ours="dropout_rate is applied, which slows the baseline's progress",
+        framework="jax",
+        only_fixed=True,
+    ),
+)
+
 FACTS = Facts(
     name="fastmri",
     summary="U-Net on fastMRI's knee scans",
@@ -58,6 +74,7 @@ FACTS = Facts(
     metric=Means(),
     model=UNet(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True, compile_loss=True),
     reference_step_s={"jax": 0.277, "pytorch": 0.376},
     attributes=_MASKS | vars(UNet()),
@@ -78,12 +95,15 @@ def _variant(name: str, summary: str, targets: tuple[float, float], **model: Any
 
 WORKLOADS = (
     FACTS,
-    _variant(
-        "model_size",
-        "fewer, wider levels",
-        (0.723559, 0.740726),
-        num_channels=64,
-        num_pool_layers=3,
+    replace(
+        _variant(
+            "model_size",
+            "fewer, wider levels",
+            (0.723559, 0.740726),
+            num_channels=64,
+            num_pool_layers=3,
+        ),
+        differences=(*_DIFFERENCES, replace(differences.OUTPUT_LAYER, framework="pytorch")),
     ),
     _variant("tanh", "tanh", (0.717840, 0.734505), use_tanh=True),
     _variant("layernorm", "layer norms", (0.723284, 0.739996), use_layer_norm=True),

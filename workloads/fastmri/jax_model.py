@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -93,6 +94,11 @@ class Workload(JaxWorkload[UNet]):
     def forward(
         self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
     ) -> tuple[Any, Any]:
+        if self.facts.keeps_faults:
+            self.warn_of_dropout(
+                "fastmri in JAX ignores dropout_rate and trains without dropout", how
+            )
+            how = replace(how, dropout_rate=0.0)
         rngs = {"dropout": how.rng} if how.train else None
         network = _Network(self.facts.model)
         return network.apply({"params": params}, batch["inputs"], how, rngs=rngs), None

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from algoray.datasets.finewebedu.batches import WebText
 from algoray.datasets.finewebedu.preparing import LENGTH, TRAIN_SEQUENCES
 from algoray.datasets.finewebedu.text import VOCABULARY
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.finewebedu_lm.metrics import Perplexity
 
 EPSILON = 1e-6
@@ -60,6 +61,33 @@ def _shrink(facts: Facts[Decoder]) -> Facts[Decoder]:
     )
 
 
+_DIFFERENCES = (
+    Difference(
+        "validation",
+        official="four GPUs score the first 25,024 sequences four times",
+        ours="all 100,096 sequences are scored once, as in JAX",
+        framework="pytorch",
+    ),
+    Difference(
+        "training",
+        official="an epoch's last batch is filled up with padding",
+        ours="a batch may span two epochs",
+    ),
+    Difference(
+        "training",
+        official="epsilon is added to the normalised queries and keys",
+        ours="epsilon is added to the norms of queries and keys, which moves logits by about 1e-5",
+        framework="pytorch",
+    ),
+    Difference(
+        "training",
+        official="a learned attention scale of 0 or less lets future positions through",
+        ours="future positions stay masked at any attention scale",
+        framework="jax",
+    ),
+    differences.OUTPUT_LAYER,
+)
+
 FACTS = Facts(
     name="finewebedu_lm",
     summary="Transformer language model on FineWeb-Edu",
@@ -75,6 +103,7 @@ FACTS = Facts(
     metric=Perplexity(),
     model=Decoder(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True, compile_loss=True, jax_memory_fraction=0.8),
     supports_bf16=True,
     reference_step_s={"jax": 0.448, "pytorch": 0.409},

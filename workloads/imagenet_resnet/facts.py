@@ -7,7 +7,13 @@ from algoray.datasets.imagenet.labels import CLASSES, OFFICIAL_SIZES
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.facts import Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
-from algoray.workloads.common.imagenet import ATTRIBUTES, accuracy, tiny
+from algoray.workloads.common.imagenet import (
+    ATTRIBUTES,
+    DIFFERENCES,
+    accuracy,
+    official_dataset,
+    tiny,
+)
 from algoray.workloads.common.metrics import Means
 from algoray.workloads.common.resnet import Sizes
 
@@ -39,6 +45,8 @@ FACTS = Facts(
     metric=Means(),
     model=_MODEL,
     shrink=_shrink,
+    differences=DIFFERENCES,
+    official_dataset=official_dataset,
     kernels=Kernels(compile_model=True),
     supports_bf16=True,
     reference_step_s={"jax": 0.259, "pytorch": 0.300},

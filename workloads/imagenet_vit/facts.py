@@ -8,9 +8,16 @@ from numpy.typing import NDArray
 from algoray.datasets.imagenet.geometry import SIDE
 from algoray.datasets.imagenet.labels import OFFICIAL_SIZES
 from algoray.datasets.imagenet.source import ImageNet
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
-from algoray.workloads.common.imagenet import ATTRIBUTES, TINY_SIDE, accuracy, tiny
+from algoray.workloads.common.imagenet import (
+    ATTRIBUTES,
+    DIFFERENCES,
+    TINY_SIDE,
+    accuracy,
+    official_dataset,
+    tiny,
+)
 from algoray.workloads.common.metrics import Means
 
 EPSILON = 1e-6
@@ -46,6 +53,24 @@ def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
     return tiny(facts, model)
 
 
+_DIFFERENCES = (
+    *DIFFERENCES,
+    Difference(
+        "training",
+        official="RandAugment's Solarize inverts, and its Contrast pivots on 196",
+        ours="RandAugment is that of the PyTorch pipeline",
+        framework="jax",
+        only_fixed=True,
+    ),
+    Difference(
+        "training",
+        official="mixup pairs examples within each of the four GPUs' shares",
+        ours="mixup pairs examples across the global batch",
+        framework="pytorch",
+        only_fixed=True,
+    ),
+)
+
 FACTS = Facts(
     name="imagenet_vit",
     summary="ViT-S/16 on ImageNet",
@@ -58,9 +83,11 @@ FACTS = Facts(
     examples=Examples(eval_train=_DATA.eval_train, **OFFICIAL_SIZES),
     loss_type=LossType.SOFTMAX_CROSS_ENTROPY,
     dataset=_DATA,
+    official_dataset=official_dataset,
     metric=Means(),
     model=Sizes(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True, compile_loss=True, jax_memory_fraction=0.8),
     supports_bf16=True,
     reference_step_s={"jax": 0.386, "pytorch": 0.321},

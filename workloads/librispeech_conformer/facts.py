@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from algoray.runner.facts import Kernels
+from algoray.runner.facts import Difference, Kernels
 from algoray.workloads.common import speech
 
 MLP_RATIO = 4
@@ -26,6 +26,23 @@ class Conformer(speech.SpeechSizes):
         return max(self.width // 64, 2)
 
 
+_DIFFERENCES = (
+    *speech.DIFFERENCES,
+    Difference(
+        "pace",
+        official="only the plain attention kernel is allowed",
+        ours="fused attention kernels are allowed",
+        framework="pytorch",
+        only_fixed=True,
+    ),
+    Difference(
+        "pace",
+        official="the front end takes an FFT, and the depthwise convolution is a library call",
+        ours="the front end is a matrix product, and the depthwise convolution is shifted products",
+        framework="jax",
+    ),
+)
+
 FACTS = speech.speech_facts(
     Conformer(),
     name="librispeech_conformer",
@@ -34,6 +51,7 @@ FACTS = speech.speech_facts(
     budget_s=43_680,
     eval_period_s=1_747,
     step_hint=76_000,
+    differences=_DIFFERENCES,
     kernels=Kernels(cudnn_benchmark=False, expandable_segments=True, jax_memory_fraction=0.8),
     reference_step_s={"jax": 0.599, "pytorch": 0.418},
 )

@@ -1,18 +1,21 @@
 """`librispeech_conformer` in PyTorch."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from algoray.datasets.librispeech.preparing import CLASSES
 from algoray.trainers import torch_mesh
 from algoray.workloads.common import torch_speech
 from algoray.workloads.common.positions import sinusoids
 from algoray.workloads.common.torch_speech import BatchNorm, LayerNorm, linear
+from algoray.workloads.common.workload import Pass
 from algoray.workloads.librispeech_conformer.facts import (
     CONVOLUTION_WIDTH,
     MLP_RATIO,
@@ -132,6 +135,11 @@ class Network(nn.Module):
 class Workload(torch_speech.TorchSpeech[Conformer]):
     def build(self) -> nn.Module:
         return Network(self.facts.model)
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
+        # The official runner allows this workload only the plain attention kernel.
+        with sdpa_kernel(SDPBackend.MATH) if self.facts.keeps_faults else contextlib.nullcontext():
+            return super().forward(model, batch, how)
 
     def shard_units(self, model: nn.Module) -> Sequence[nn.Module]:
         return [module for module in model.modules() if isinstance(module, Block)]

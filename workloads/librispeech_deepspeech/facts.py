@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 
-from algoray.runner.facts import Kernels
+from algoray.runner.facts import Difference, Kernels
 from algoray.workloads.common import speech
 
 
@@ -21,6 +21,30 @@ class DeepSpeech(speech.SpeechSizes):
         return -(-self.layers // 2)
 
 
+_DIFFERENCES = (
+    *speech.DIFFERENCES,
+    Difference(
+        "training",
+        official="with residual connections, the feed-forward layers drop 0.1 whatever "
+        "dropout_rate says",
+        ours="the feed-forward layers drop dropout_rate",
+        framework="jax",
+        only_fixed=True,
+    ),
+    Difference(
+        "pace",
+        official="the front end takes an FFT, and each direction of an LSTM has its own loop",
+        ours="the front end is a matrix product, and both directions of an LSTM share one loop",
+        framework="jax",
+    ),
+    Difference(
+        "pace",
+        official="the lengths go to the host in every LSTM layer",
+        ours="the lengths go to the host once a step",
+        framework="pytorch",
+    ),
+)
+
 FACTS = speech.speech_facts(
     DeepSpeech(),
     name="librispeech_deepspeech",
@@ -29,6 +53,7 @@ FACTS = speech.speech_facts(
     budget_s=36_949,
     eval_period_s=1_447,
     step_hint=38_400,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_loss=True, jax_memory_fraction=0.8),
     reference_step_s={"jax": 0.981, "pytorch": 0.557},
 )

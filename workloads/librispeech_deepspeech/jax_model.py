@@ -14,6 +14,7 @@ from algoray.workloads.common.workload import Pass
 from algoray.workloads.librispeech_deepspeech.facts import DeepSpeech
 
 _GATES = "ifgo"
+_OFFICIAL_FEED_FORWARD_RATE = 0.1
 
 
 def _norm(run: jax_speech.Run, x: Any, real_BT1: Any) -> Any:
@@ -83,13 +84,16 @@ class FeedForwardModule(Layer):
 
 
 class Network(Layer):
+    feed_forward_run: jax_speech.Run
+
     @nn.compact
     def __call__(self, features_BTM: Any, paddings_BT: Any) -> tuple[Any, Any]:
         sizes = self.run.sizes
         x, paddings_BT = jax_speech.Subsample(self.run)(features_BTM, paddings_BT)
         x = self.dropout(x)
         for kind in [BatchRNN] * sizes.layers + [FeedForwardModule] * sizes.feed_forward_layers:
-            output = kind(self.run)(x, 1 - paddings_BT[..., None])
+            run = self.run if kind is BatchRNN else self.feed_forward_run
+            output = kind(run)(x, 1 - paddings_BT[..., None])
             x = x + output if sizes.residual else output
         return dense(CLASSES)(x if sizes.layer_norm_inside else LayerNorm()(x)), paddings_BT
 
@@ -97,4 +101,11 @@ class Network(Layer):
 class Workload(jax_speech.JaxSpeech[DeepSpeech]):
     def model(self, how: Pass) -> nn.Module:
         # The official model accepts this choice and ignores it.
-        return Network(jax_speech.Run(self.facts.model, replace(how, use_running_average_bn=None)))
+        sizes, how = self.facts.model, replace(how, use_running_average_bn=None)
+        run = feed_forward_run = jax_speech.Run(sizes, how)
+        if self.facts.keeps_faults and sizes.residual:
+            rate = _OFFICIAL_FEED_FORWARD_RATE
+            fault = f"DeepSpeech in JAX drops {rate} in its feed-forward layers at any dropout_rate"
+            self.warn_of_dropout(fault, how, rate)
+            feed_forward_run = jax_speech.Run(sizes, replace(how, dropout_rate=rate))
+        return Network(run, feed_forward_run)

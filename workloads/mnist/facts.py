@@ -5,6 +5,7 @@ from dataclasses import replace
 from algoray.datasets import mnist
 from algoray.runner.facts import Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.common.metrics import Means
 from algoray.workloads.common.mlp import Sizes
 
@@ -14,6 +15,11 @@ def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
         facts, model=replace(facts.model, hidden=16), budget_s=10, eval_period_s=1, step_hint=200
     )
 
+
+_DIFFERENCES = (
+    differences.SHUFFLE_BUFFER,
+    replace(differences.OUTPUT_LAYER, framework="pytorch"),
+)
 
 FACTS = Facts(
     name="mnist",
@@ -31,6 +37,7 @@ FACTS = Facts(
     metric=Means(),
     model=Sizes(pixels=mnist.SIDE**2, hidden=128, activation="sigmoid"),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True, one_thread=True),
     supports_bf16=True,
     attributes={"train_mean": mnist.MEAN, "train_stddev": mnist.STDDEV},

@@ -7,6 +7,7 @@ from algoray.datasets.ogbg.batches import EVAL_BATCH, EVAL_TRAIN, MoleculeGraphs
 from algoray.datasets.ogbg.preparing import OFFICIAL_GRAPHS
 from algoray.runner.facts import Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
+from algoray.workloads.common import differences
 from algoray.workloads.ogbg.metrics import AveragePrecision
 
 
@@ -43,6 +44,11 @@ def _shrink(facts: Facts[GraphNetwork]) -> Facts[GraphNetwork]:
     )
 
 
+_DIFFERENCES = (
+    replace(differences.OUTPUT_LAYER, framework="jax"),
+    differences.LOADING_IS_THE_STEP,
+)
+
 FACTS = Facts(
     name="ogbg",
     summary="Graph network on ogbg-molpcba's molecules",
@@ -61,6 +67,7 @@ FACTS = Facts(
     metric=AveragePrecision(),
     model=GraphNetwork(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     dropout_rate=0.1,
     kernels=Kernels(compile_loss=True),
     reference_step_s={"jax": 0.220, "pytorch": 0.238},

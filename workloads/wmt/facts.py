@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from algoray.datasets.wmt.batches import EVAL_TRAIN, Translations
 from algoray.datasets.wmt.preparing import LENGTH, OFFICIAL_PAIRS, VOCABULARY
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
 from algoray.workloads.wmt.metrics import Bleu
 
@@ -60,6 +60,24 @@ def _shrink(facts: Facts[Sizes]) -> Facts[Sizes]:
     )
 
 
+_DIFFERENCES = (
+    Difference(
+        "training",
+        official="after an evaluation the module stays in evaluation mode, without dropout, "
+        "until the submission calls train()",
+        ours="model_fn turns dropout back on after an evaluation",
+        framework="pytorch",
+        only_fixed=True,
+    ),
+    Difference(
+        "pace",
+        official="compiled training uses the fused attention kernels",
+        ours="compiled training uses the plain attention formula",
+        framework="pytorch",
+        only_fixed=True,
+    ),
+)
+
 FACTS = Facts(
     name="wmt",
     summary="Transformer on WMT German to English",
@@ -75,6 +93,7 @@ FACTS = Facts(
     metric=Bleu(),
     model=Sizes(),
     shrink=_shrink,
+    differences=_DIFFERENCES,
     dropout_rate=0.1,
     kernels=Kernels(compile_model=True, compile_loss=True),
     supports_bf16=True,

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from algoray.runner.data import Batch
+from algoray.runner.facts import Facts, Setup
+from algoray.trainers import torch_sharding
 from algoray.workloads.common.positions import sinusoids
 from algoray.workloads.common.torch_workload import TorchWorkload
 from algoray.workloads.common.workload import Pass
@@ -15,7 +17,7 @@ from algoray.workloads.wmt.facts import BEAMS, BIAS_STD, EPSILON, Sizes
 from algoray.workloads.wmt.masks import visible
 from algoray.workloads.wmt.torch_search import beam_search
 
-# Compiled code takes the dropout rate as a tensor, since it compiles again for each new float.
+# Compiled code compiles again for each new float, so `--official-faults fix` gives it a tensor.
 Rate: TypeAlias = float | Tensor
 # Finite, so that a query with no key to see averages the values and makes no NaN.
 _FORBIDDEN = -1e10
@@ -215,6 +217,10 @@ def _trimmed(ids_BT: Tensor) -> Tensor:
 class Workload(TorchWorkload[Sizes]):
     output_names = ("shared_embedding.weight",)
 
+    def __init__(self, facts: Facts[Sizes], setup: Setup) -> None:
+        super().__init__(facts, setup)
+        self.stays_in_eval_mode = facts.keeps_faults
+
     def build(self) -> nn.Module:
         return Transformer(self.facts.model)
 
@@ -227,7 +233,14 @@ class Workload(TorchWorkload[Sizes]):
     def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
         rate = how.dropout_rate if how.train else 0.0
         compiled = hasattr(model, "_orig_mod")
-        if how.train and compiled and not isinstance(rate, Tensor):
+        if self.facts.keeps_faults:
+            if not torch_sharding.bare(model).training:
+                self.warn_of_dropout(
+                    "wmt in PyTorch trains without dropout, since the submission does not call "
+                    "train() on the model after an evaluation",
+                    how,
+                )
+        elif how.train and compiled and not isinstance(rate, Tensor):
             rate = torch.full((), float(rate), device=batch["inputs"].device)
         return model({key: value for key, value in batch.items() if key != "weights"}, rate)
 

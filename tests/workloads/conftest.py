@@ -1,10 +1,9 @@
-"""A fixture for tests of small models, which spend most of their time in the compiler."""
-
 import pytest
 
 
 @pytest.fixture
 def quick_compiling():
+    """For tests of small models, which spend most of their time in the compiler."""
     import jax
 
     before = jax.config.read("jax_disable_most_optimizations")
