@@ -149,7 +149,9 @@ def test_raw_text_gets_a_clean_shuffled_split(tmp_path, small_jobs, letters):
     (raw := tmp_path / "raw").mkdir()
     for name, column in [("000.parquet", ["", *texts, None]), ("001.PARQUET", texts)]:
         parquet.write_table(pa.table({"text": column}), raw / name, row_group_size=30)
-    source = opened(tmp_path / "data", raw, WebText(length=99), tokenizer=letters)
+    source = opened(
+        tmp_path / "data", raw, WebText(length=99), tokenizer=letters, validation_split="clean"
+    )
     train, val = (evaluated(source, split) for split in ("eval_train", "validation"))
     assert {*train[:, -1], *val[:, -1]} == {26}
     train, val = (["".join(LETTERS[i] for i in row[:-1]) for row in rows] for rows in (train, val))
@@ -159,6 +161,19 @@ def test_raw_text_gets_a_clean_shuffled_split(tmp_path, small_jobs, letters):
     assert train != [text for text in texts * 2 if text in train]
     assert any("overlaps" in departure for departure in source.departures)
     assert "data: a tokenizer that is not GPT-2's" in source.departures
+
+
+def test_the_official_recipe_draws_validation_regardless_of_training(tmp_path, letters):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list(LETTERS), 99)) for _ in range(2_000)]
+    parquet.write_table(pa.table({"text": texts}), raw := tmp_path / "000.parquet")
+    source = opened(tmp_path / "data", raw, WebText(length=99), tokenizer=letters)
+    train, val = ({*map(bytes, evaluated(source, s, 256))} for s in ("eval_train", "validation"))
+    shares = len(train) / len(texts), len(val) / len(texts), len(train & val) / len(val)
+    assert shares == pytest.approx((0.9, 0.1, 0.9), abs=0.04)
+    assert not any("held out" in departure for departure in source.departures)
+    with pytest.raises(UsageError, match="--holdout makes a clean split"):
+        opened(tmp_path / "both", raw, tokenizer=letters, validation_split="official", holdout=0.2)
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def saved(values):
     [
         ("19-198.trans.txt", b"19-198-0001 A\n19-198-0002\n", r"txt, line 2: it is not an utter"),
         ("19-198.trans.txt", b"\n19-198-0044 A\n", r"line 2: 19-198-0044.flac is missing"),
-        ("19-198.trans.txt", b"19-198-0001 A\n19-198-0002 \xc4\n", r"line 2: it is not UTF-8"),
+        ("19-198.trans.txt", b"19-198-0001 A\n19-198-0002 \x81\n", r"line 2: it is not UTF-8"),
         ("19-198-0002.flac", b"<html>", r"0002.flac is cut off or no FLAC"),
         ("19-198-0002.flac", flac(samples(200))[:-40], r"0002.flac is cut off or no FLAC"),
         ("19-198-0002.flac", flac(samples(2), 8_000), r"0002.flac has 1 channel\(s\) at 8,000 Hz"),

@@ -58,7 +58,7 @@ def test_a_cut_off_source_or_cache_is_named(source, tmp_path):
         mnist.Mnist().open(tmp_path)
     images = source / "train-images-idx3-ubyte.gz"
     images.write_bytes(images.read_bytes()[:-1000])
-    with pytest.raises(UsageError, match=images.name):
+    with pytest.raises(UsageError, match=f"{images.name} is cut off.*remove the .gz"):
         prepare(mnist.CORPUS, tmp_path / "other", source)
     assert not (tmp_path / "other/mnist.cache").exists()
 

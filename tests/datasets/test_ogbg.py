@@ -220,7 +220,7 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, name, line, text, complaint)
     path = write_tables(tmp_path / "pcba") / f"{name}.csv.gz"
     lines = gzip.decompress(path.read_bytes()).decode().splitlines()
     lines[line - 1 : line] = [text] if text else []
-    path.write_text("\n".join(lines))
+    path.write_bytes(gzip.compress("\n".join(lines).encode()))
     with pytest.raises(UsageError, match=f"{name}.csv.gz,? {complaint}"):
         opened(tmp_path / "data", tmp_path / "pcba")
 

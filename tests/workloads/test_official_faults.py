@@ -9,7 +9,7 @@ from algoray.runner.options.config import RunConfig
 from algoray.runner.spec import ForwardPassMode
 from algoray.trials import departures
 from algoray.workloads import difference_table
-from algoray.workloads.registry import all_facts
+from algoray.workloads.registry import all_facts, build_workload, find_facts
 from tests.launch import interrupted, steps, train
 from tests.shared_files import ROOT
 from tests.workloads.exercises import Tiny
@@ -73,8 +73,6 @@ def test_jax_deepspeech_drops_a_tenth_in_its_feed_forward_layers(name, faults, r
     import jax
     from flax import linen as nn
 
-    from algoray.workloads.registry import build_workload, find_facts
-
     workload, found, warnings = build_workload(find_facts(name, "tiny", faults), "jax"), [], []
     workload.warn = warnings.append
 
@@ -94,20 +92,24 @@ def test_jax_deepspeech_drops_a_tenth_in_its_feed_forward_layers(name, faults, r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["TRAIN", "EVAL"])
-def test_either_switch_selects_the_training_pass_of_a_jax_speech_model(mode):
+def test_either_switch_selects_the_training_pass_of_a_jax_speech_model():
     import jax
 
-    tiny = Tiny("librispeech_conformer", "jax", faults="keep")
-    batch, state = tiny.train_batch(), tiny.workload.init_model_fn(tiny.key)[1]
-
-    def forward(mode, update):
-        how = ForwardPassMode[mode], tiny.key, update
-        return jax.jit(lambda: tiny.workload.model_fn(tiny.params, batch, state, *how))()
-
-    jax.tree.map(
-        np.testing.assert_array_equal, forward(mode, mode == "EVAL"), forward("TRAIN", True)
+    workload, key = (
+        build_workload(find_facts("librispeech_conformer", "tiny"), "jax"),
+        np.zeros(2, "u4"),
     )
+    params, state = jax.eval_shape(workload.init, key)
+    batch = {"inputs": (np.zeros((1, 2_000), "f4"),) * 2}
+
+    def program(mode, update):
+        def forward(params, state, key):
+            return workload.model_fn(params, batch, state, ForwardPassMode[mode], key, update)
+
+        return jax.jit(forward).lower(params, state, key).as_text()
+
+    assert program("TRAIN", False) == program("EVAL", True) == program("TRAIN", True)
+    assert program("EVAL", False) != program("TRAIN", True)
 
 
 def test_a_mask_makes_pytorchs_speech_loss_count_utterances():
