@@ -1,35 +1,55 @@
-"""A submission's files as they were when the command began, to be sent to every worker."""
+"""The one copy of a user's code, taken when the command begins and sent to every worker."""
 
 import ast
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import socket
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from algoray.compat import siblings
+from algoray.compat.mentions import Mentions
 from algoray.runner.errors import UsageError
 
 ENTRY = "submission.py"
 LIMIT_BYTES = 256 << 20
-# The rest of a submission's own folder travels too, as far as this allows.
 SPARE_BYTES = 32 << 20
-# Read by us, or written by a run; naming one in a comment must not make it part of the code.
-_NOT_DATA = ("requirements.txt", "hparams.json", "result.json", "tuning_search_space.json")
+SPARE_FILES = 5000
+# Read by us, or written by a run; naming one must not make it part of the code.
+NOT_DATA = ("requirements.txt", "hparams.json", "result.json", "tuning_search_space.json")
 
 
 @dataclass(frozen=True)
 class Bundle:
     entry: Path
+    # The folder from which the command was run.
+    root: Path
     # The code that the entry imports, itself included.
     code: Mapping[Path, bytes]
-    # Files beside it that the code names.
-    data: Mapping[Path, bytes]
-    spare: Mapping[Path, bytes]
+    # Files that the code names and does not write.
+    data: Mapping[Path, bytes] = field(default_factory=dict)
+    # Files that it may turn out to need, and the folders that it names.
+    spare: Mapping[Path, bytes] = field(default_factory=dict)
+    folders: tuple[Path, ...] = ()
+    # Where absolute imports are looked for.
+    search: tuple[Path, ...] = ()
+    # Named files that are over the limit, and so are read where they lie.
+    left_out: tuple[Path, ...] = ()
+    git: Mapping[str, Any] | None = None
+    # The machine and the root's inode, by which a worker knows the very same folder.
+    place: tuple[str, int] = ("", 0)
 
     @property
     def name(self) -> str:
-        return self.entry.parent.name if self.entry.name.lower() == ENTRY else self.entry.stem
+        return name_of(self.entry)
+
+    @property
+    def files(self) -> dict[Path, bytes]:
+        return {**self.spare, **self.data, **self.code}
 
     @property
     def sha256(self) -> str:
@@ -37,25 +57,40 @@ class Bundle:
         digest = hashlib.sha256(self.code[self.entry])
         for path, content in sorted({**self.code, **self.data}.items()):
             if path != self.entry:
-                digest.update(os.path.relpath(path, self.entry.parent).encode())
+                digest.update(os.fsencode(os.path.relpath(path, self.entry.parent)))
                 digest.update(hashlib.sha256(content).digest())
         return digest.hexdigest()
 
     def trees(self) -> dict[Path, ast.Module]:
-        return {path: parse(path, source) for path, source in self.code.items()}
+        """Return the code, without files that only a branch never taken could import."""
+        return {
+            path: tree
+            for path, source in self.code.items()
+            if (tree := _tree(path, source, self.entry))
+        }
 
-    def lay_out(self, scratch: Path) -> Path:
-        """Return the entry's path here: its own if the files are unchanged, else in a copy."""
-        try:
-            if all(path.read_bytes() == held for path, held in {**self.code, **self.data}.items()):
-                return self.entry
-        except OSError:
-            pass
-        for path, content in {**self.spare, **self.data, **self.code}.items():
-            copy = scratch / path.relative_to(path.anchor)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(content)
-        return scratch / self.entry.relative_to(self.entry.anchor)
+    def moved(self, move: Callable[[Path], Path]) -> "Bundle":
+        def each(files: Mapping[Path, bytes]) -> dict[Path, bytes]:
+            return {move(path): content for path, content in files.items()}
+
+        return replace(
+            self,
+            entry=move(self.entry),
+            root=move(self.root),
+            code=each(self.code),
+            data=each(self.data),
+            spare=each(self.spare),
+            folders=tuple(map(move, self.folders)),
+            search=tuple(map(move, self.search)),
+        )
+
+
+def name_of(entry: Path) -> str:
+    return entry.parent.name if entry.name.lower() == ENTRY else entry.stem
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
 
 
 def parse(path: Path, source: bytes) -> ast.Module:
@@ -73,22 +108,75 @@ def parse(path: Path, source: bytes) -> ast.Module:
         raise UsageError(f"{path} is not Python source: {error}. Save it as UTF-8.") from None
 
 
+def _tree(path: Path, source: bytes, entry: Path) -> ast.Module | None:
+    try:
+        return parse(path, source)
+    except UsageError:
+        if path.is_relative_to(entry.parent):
+            raise
+        return None  # If it is ever imported, Python says what is wrong.
+
+
+def meaning(source: bytes) -> str | None:
+    """Return the code without its comments, docstrings and layout; None if it is not Python.
+
+    >>> meaning(b"'Rates.'\\nrate = (0.10)  # Tuned.") == meaning(b"rate = 1e-1")
+    True
+    """
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree):
+        for name in ("body", "orelse", "finalbody"):
+            if isinstance(body := getattr(node, name, None), list):
+                body[:] = [line for line in body if not _is_idle(line)]
+    return ast.dump(tree)
+
+
+def _is_idle(line: ast.stmt) -> bool:
+    return isinstance(line, ast.Pass) or (
+        isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+    )
+
+
 def gather(given: Path) -> Bundle:
-    """Return the bundle of a submission's file or folder."""
-    entry = _entry(Path(os.path.abspath(given.expanduser())))  # noqa: PTH100 (a link keeps its name)
-    around = siblings.Siblings(entry)
-    code: dict[Path, bytes] = {}
+    """Return the bundle of a submission's file or folder, in the working folder's project."""
+    entry, root = _entry(absolute(given)), Path.cwd()
+    code, said, search = _reach(entry, root)
     data: dict[Path, bytes] = {}
-    waiting = [entry]
-    while waiting:
-        if (path := waiting.pop()) in code:
+    files, folders = _named(said, root)
+    written = set().union(*(mentions.written() for mentions in said.values()))
+    room, left_out = LIMIT_BYTES - sum(map(len, code.values())), []
+    for path in files:
+        output = path.suffix in (".log", ".jsonl") or path.name in (*NOT_DATA, *written)
+        if output or path.suffix == ".py" or not os.access(path, os.R_OK):
             continue
-        code[path] = _read(path, LIMIT_BYTES)
-        tree = parse(path, code[path])
-        waiting += _imported(tree, path, around)
-        for named in _named_files(tree, path):
-            data[named] = _read(named, LIMIT_BYTES - sum(map(len, data.values())))
-    return Bundle(entry, code, data, dict(_spare_files(entry)))
+        if path.stat().st_size > room:
+            left_out.append(path)
+        else:
+            data[path] = _read(path)
+            room -= len(data[path])
+    own = [entry.parent] * (entry.name.lower() == ENTRY)
+    spare = [iter(files), _inside([*folders, *own], "[!.]*")]
+    if any(mentions.loads_code() for mentions in said.values()):
+        spare.insert(1, _inside([entry.parent, *search], "*.py"))
+    return Bundle(
+        entry,
+        root,
+        code,
+        data,
+        _as_many_as_fit(spare, {*code, *data}),
+        tuple(folders),
+        search,
+        tuple(left_out),
+        _git(entry.parent, [*code, *data]),
+        place_of(root),
+    )
+
+
+def place_of(root: Path) -> tuple[str, int]:
+    return socket.gethostname(), root.stat().st_ino if os.path.isdir(root) else 0  # noqa: PTH112
 
 
 def _entry(path: Path) -> Path:
@@ -102,52 +190,97 @@ def _entry(path: Path) -> Path:
     return path
 
 
-def _read(path: Path, room: int) -> bytes:
+def _read(path: Path) -> bytes:
     try:
-        if path.stat().st_size > room:
+        if path.stat().st_size > LIMIT_BYTES:
             raise UsageError(
-                f"With {path}, the submission is over the limit of {LIMIT_BYTES >> 20} MiB. "
-                "Keep large files on shared storage, outside its folder."
+                f"{path} is over the limit of {LIMIT_BYTES >> 20} MiB. Is it the right file?"
             )
         return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _imported(tree: ast.Module, path: Path, around: siblings.Siblings) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            found = [around.find(path, alias.name, (), 0) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            members = [alias.name for alias in node.names]
-            found = [home := around.find(path, node.module or "", members, node.level)]
-            if home and home.is_dir():
-                found += [siblings.at(home, [member]) for member in members]
-        else:
+def _reach(
+    entry: Path, root: Path
+) -> tuple[dict[Path, bytes], dict[Path, Mentions], tuple[Path, ...]]:
+    """Return the code that the entry leads to, what each file names, and the folders searched."""
+    around = siblings.Siblings(entry, (root, *siblings.users_folders(root)))
+    code: dict[Path, bytes] = {}
+    said: dict[Path, Mentions] = {}
+    waiting = [entry]
+    while waiting:
+        if (path := waiting.pop()) in code:
             continue
-        for target in filter(None, found):
-            packages = [p for p in target.parents if around.folder in p.parents]
-            files = [target, *(folder / "__init__.py" for folder in (target, *packages))]
-            yield from (file for file in files if file.is_file())
+        code[path] = _read(path)
+        if (tree := _tree(path, code[path], entry)) is None:
+            continue
+        said[path] = Mentions(tree, path)
+        # A new folder on the path may answer imports that were seen before it.
+        widened = around.widen(said[path].search_folders())
+        for file, mentions in said.items() if widened else [(path, said[path])]:
+            for asked in mentions.imports():
+                waiting += around.files_run(file, asked)
+        if said[path].loads_code():
+            waiting += (f for f in _named({path: said[path]}, root)[0] if f.suffix == ".py")
+    return code, said, around.search
 
 
-def _named_files(tree: ast.Module, path: Path) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        text = node.value if isinstance(node, ast.Constant) else None
-        if not isinstance(text, str) or "." not in text[1:] or ".." in text or len(text) > 200:
-            continue
+def _named(said: Mapping[Path, Mentions], root: Path) -> tuple[list[Path], list[Path]]:
+    """Return the files and the folders whose names stand in the code."""
+    files: set[Path] = set()
+    folders: set[Path] = set()
+    for file, mentions in said.items():
         # Joined to `__file__`'s folder, a name may begin with a slash.
-        named = path.parent / text.lstrip("/")
-        written = named.suffix in (".py", ".log", ".jsonl") or named.name in _NOT_DATA
-        if not written and os.path.isfile(named):  # noqa: PTH113 (any text may be tried)
-            yield named
+        names = {name.lstrip("/") for name in mentions.names()} - {""}
+        bases = {root, file.parent, *(up for up in file.parents if up.is_relative_to(root))}
+
+        def within(path: Path, home: Path = file.parent) -> bool:
+            return root in path.parents or home in path.parents
+
+        paths = {absolute(base / name) for base in bases for name in names}
+        heads = {absolute(b / n.rpartition("/")[0]) for b in bases for n in names if "/" in n}
+        found = {p for p in paths | heads if p not in bases and within(p) and os.path.isdir(p)}  # noqa: PTH112
+        paths |= {absolute(folder / name) for folder in found for name in names if "." in name}
+        files |= {p for p in paths if "." in p.name[1:] and within(p) and os.path.isfile(p)}  # noqa: PTH113
+        folders |= {folder for folder in found if not folder.name.startswith(".")}
+    return sorted(files), sorted(folders)
 
 
-def _spare_files(entry: Path) -> Iterator[tuple[Path, bytes]]:
-    """Yield what else lies in a folder that is the submission's own."""
+def _inside(tops: Iterable[Path], pattern: str) -> Iterator[Path]:
+    for top in tops:
+        for folder in siblings.subfolders(top):
+            with suppress(OSError):
+                yield from sorted(folder.glob(pattern))[:1000]
+
+
+def _as_many_as_fit(groups: Iterable[Iterator[Path]], taken: set[Path]) -> dict[Path, bytes]:
+    spare: dict[Path, bytes] = {}
     room = SPARE_BYTES
-    for folder in siblings.subfolders(entry.parent) if entry.name.lower() == ENTRY else ():
-        for path in sorted(folder.glob("[!.]*"))[:1000]:
-            if path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= room:
-                room -= path.stat().st_size
-                yield path, path.read_bytes()
+    for path in (path for group in groups for path in group):
+        if len(spare) == SPARE_FILES:
+            break
+        with suppress(OSError):
+            new = path not in taken and path not in spare
+            if new and path.is_file() and path.stat().st_size <= room:
+                spare[path] = path.read_bytes()
+                room -= len(spare[path])
+    return spare
+
+
+def _git(folder: Path, files: Iterable[Path]) -> dict[str, Any] | None:
+    """Return the commit that is checked out, and whether these files differ from it."""
+
+    def ask(*arguments: str | Path) -> str:
+        command = "git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments
+        return os.fsdecode(
+            subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+        )
+
+    try:
+        top, commit = ask("rev-parse", "--show-toplevel", "HEAD").splitlines()
+        inside = [path.resolve() for path in files if path.resolve().is_relative_to(top)]
+        changed = ask("status", "--porcelain", "--ignored", "--", *inside)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+    return {"commit": commit, "dirty": bool(changed)}

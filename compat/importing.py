@@ -11,48 +11,71 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from algoray.compat import siblings
-from algoray.compat.official_names import take_modules
+from algoray.compat.bundle import absolute
+from algoray.compat.mentions import Import
+from algoray.compat.official_names import Alias, official_names, take_modules
+from algoray.compat.project import Project
+from algoray.compat.siblings import Siblings
 from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
 
 # Checkpoints name classes by their module, so these may not depend on where the files lie.
 _ENTRY = "__entry__"
 _UP = "__parent__"
+_DOT = "__dot__"
 
 
 class _Importer:
     """Finds and loads the modules below `SUBMISSION_PACKAGE`, and gives them its `__import__`."""
 
-    def __init__(self, entry: Path) -> None:
-        self._around = siblings.Siblings(entry)
+    def __init__(self, project: Project) -> None:
+        self._project, bundle = project, project.bundle
+        self._around = Siblings(bundle.entry, bundle.search, bundle.files)
         self._builtins = {**vars(builtins), "__import__": self._import}
         self._invented: dict[str, ModuleType] = {}
-        self._found: dict[Any, Path | None] = {}
+        self._found: dict[Any, ModuleType] = {}
+        self._libraries: dict[Any, Import] = {}
+        self._on_the_path = set(sys.path)
+        # The user's packages that were asked for by their plain names, as `import_module` does.
+        self.aliased: set[str] = set()
 
     def module(self, path: Path) -> ModuleType:
-        folder = self._around.folder
-        if path == self._around.entry:
+        around = self._around
+        relative = Path(os.path.relpath(path, around.folder).removesuffix(".py"))
+        parts = [_UP if part == ".." else part.replace(".", _DOT) for part in relative.parts]
+        if path == around.entry:
             parts = [_ENTRY]
-        elif path == folder:
-            parts = ["__init__"] if (folder / "__init__.py").is_file() else []
-        else:
-            relative = Path(os.path.relpath(path, folder).removesuffix(".py"))
-            parts = [_UP if part == ".." else part for part in relative.parts]
+        elif around.folder.is_relative_to(path) and around.source_of(path):
+            parts.append("__init__")
         return importlib.import_module(".".join([SUBMISSION_PACKAGE, *parts]))
+
+    def from_fork(self, name: str) -> Alias | None:
+        path = self._around.in_fork(name)
+        return path and Alias(lambda: self.module(path))
+
+    def _follow_the_path(self) -> None:
+        if added := [place for place in sys.path if place not in self._on_the_path]:
+            self._on_the_path.update(added)
+            self._around.widen(map(absolute, added))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         package, *parts = name.split(".")
+        around = self._around
         if package != SUBMISSION_PACKAGE:
-            return None
-        base = self._around.folder
+            self._follow_the_path()
+            if (parts and package not in self.aliased) or not (own := around.on_the_path(name)):
+                return None
+            self.aliased.add(package)
+            return ModuleSpec(name, Alias(lambda: self.module(own)))
+        base, parts = around.folder, [part.replace(_DOT, ".") for part in parts]
         while parts[:1] == [_UP]:
             base, parts = base.parent, parts[1:]
-        if (found := self._around.entry if parts == [_ENTRY] else siblings.at(base, parts)) is None:
+        if (found := around.entry if parts == [_ENTRY] else around.at(base, parts)) is None:
             return None
-        file = found / "__init__.py" if found.is_dir() and parts else found
-        origin = str(file) if file.is_file() else None
-        spec = ModuleSpec(name, self, origin=origin, is_package=found.is_dir())  # type: ignore[arg-type]
-        spec.has_location = origin is not None
+        file = around.source_of(found) if parts else None
+        spec = ModuleSpec(name, self, origin=file and str(file))  # type: ignore[arg-type]
+        spec.has_location = file is not None
+        if around.is_dir(found) or parts == ["__init__"]:
+            spec.submodule_search_locations = [str(found if around.is_dir(found) else base)]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -61,8 +84,13 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         if file := getattr(module, "__file__", None):
             vars(module)["__builtins__"] = self._builtins
-            # Never from cached bytecode, which an edit within the same second leaves stale.
-            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
+            module.__package__ = (module.__package__ or "").removesuffix(".__init__")
+            exec(self._project.compiled(Path(file)), vars(module))
+
+    def get_resource_reader(self, name: str) -> Any:
+        """Let `importlib.resources` find the files beside a module."""
+        file = sys.modules[name].__file__ or ""
+        return importlib.machinery.SourceFileLoader(name, file).get_resource_reader(name)
 
     def _import(
         self,
@@ -73,17 +101,31 @@ class _Importer:
         level: int = 0,
     ) -> ModuleType:
         file = (globals or {}).get("__file__")
-        members = tuple(fromlist or ())
         # An import inside `update_params` is on the clock, so the disk is asked only once.
-        if (asked := (file, name, members, level)) not in self._found:
-            self._found[asked] = file and self._around.find(Path(file), name, members, level)
-        if not (path := self._found[asked]):
-            return builtins.__import__(name, globals, locals, members, level)
+        key = file, name, tuple(fromlist or ()), level
+        if key in self._found:
+            return self._found[key]
+        if (asked := self._libraries.get(key)) is None:
+            self._follow_the_path()
+            importer = Path(file) if file else self._around.entry
+            asked = self._around.spelled_out(importer, Import(*key[1:]))
+            if path := self._around.find(importer, asked):
+                self._found[key] = self._bind(asked, path)
+                return self._found[key]
+        module = builtins.__import__(asked.name, globals, locals, asked.members, asked.level)
+        self._libraries[key] = asked
+        return module
+
+    def _bind(self, asked: Import, path: Path) -> ModuleType:
+        """Run what the import names, and return the module that its statement takes names from."""
+        for package in self._around.packages_of(asked.name, path):
+            self.module(package)
         module = self.module(path)
-        if not members:
-            return self._chain(name.split("."), path, module)
-        for member in members if path.is_dir() else ():
-            if member not in vars(module) and (child := siblings.at(path, [member])):
+        if not asked.members:
+            return self._chain(asked.name.split("."), path, module)
+        members = getattr(module, "__all__", ()) if "*" in asked.members else asked.members
+        for member in members if self._around.is_dir(path) else ():
+            if member not in vars(module) and (child := self._around.at(path, [member])):
                 setattr(module, member, self.module(child))
         return module
 
@@ -91,24 +133,26 @@ class _Importer:
         """Return what `import a.b.c` binds to `a`; folders that exist nowhere are made up."""
         while len(parts) > 1:
             member, path = parts.pop(), path.parent
-            if self._around.folder in path.parents and path.name == parts[-1]:
+            if path.name == parts[-1]:
                 parent = self.module(path)
             else:
                 name = ".".join(parts)
                 parent = self._invented.setdefault(name, ModuleType(name))
-            setattr(parent, member, module)
+            vars(parent).setdefault(member, module)
             module = parent
         return module
 
 
 @contextmanager
-def imported(entry: Path) -> Iterator[ModuleType]:
+def imported(project: Project) -> Iterator[ModuleType]:
     """Yield the submission's module, loaded anew; its own imports work until the block ends."""
-    importer: Any = _Importer(entry)
-    take_modules([SUBMISSION_PACKAGE])
+    importer: Any = _Importer(project)
+    hidden = take_modules([SUBMISSION_PACKAGE])
     sys.meta_path.insert(0, importer)
     try:
-        yield importer.module(entry)
+        with official_names(importer.from_fork):
+            yield importer.module(project.bundle.entry)
     finally:
         sys.meta_path.remove(importer)
-        take_modules([SUBMISSION_PACKAGE])
+        take_modules([SUBMISSION_PACKAGE, *importer.aliased])
+        sys.modules.update(hidden)

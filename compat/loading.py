@@ -11,7 +11,8 @@ from typing import Any
 
 from algoray.compat.bundle import Bundle
 from algoray.compat.importing import imported
-from algoray.compat.official_names import official_names
+from algoray.compat.official_names import OURS, MissingOfficialModuleError
+from algoray.compat.project import Project
 from algoray.compat.traits import REQUIRED, missing_function
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
@@ -33,22 +34,42 @@ _BY_KEYWORD = {"update_params": _COMMON.format("batch, "), "prepare_for_eval": _
 
 
 @contextmanager
-def loaded(bundle: Bundle, framework: Framework) -> Iterator[Submission]:
-    """Yield the submission's functions, with all that they rely on in place."""
+def module_of(source: Bundle | Project) -> Iterator[ModuleType]:
+    """Yield the module of a user's file, run from its copy and in its project."""
     with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="algoray-submission-"))
-        stack.enter_context(official_names())
-        shims = importlib.import_module(f"algoray.compat.{family(framework)}_shims")
-        stack.enter_context(shims.applied())
+        if isinstance(source, Bundle):
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="algoray-project-"))
+            source = Project(source, Path(scratch))
+        stack.enter_context(source.entered())
+        entry = source.as_run().entry
         try:
-            module = stack.enter_context(imported(bundle.lay_out(Path(scratch))))
+            module = stack.enter_context(imported(source))
+        except MissingOfficialModuleError as error:
+            raise UsageError(f"{entry} cannot be imported: {error}") from None
         except ModuleNotFoundError as error:
             raise UsageError(
-                f"{bundle.entry} needs the module {error.name!r}, which is neither installed nor "
-                "in its folder (ModuleNotFoundError). Install it, or list it in a "
-                "requirements.txt beside the submission and add --install-requirements."
+                f"{entry} needs the module {error.name!r}, which is neither installed nor in its "
+                f"folder or in {source.as_run().root} (ModuleNotFoundError). Run from the "
+                "project's root, install the module, or list it in a requirements.txt beside the "
+                "submission and add --install-requirements."
             ) from None
-        yield _checked(module, bundle.entry)
+        except ImportError as error:
+            official = {ours: name for name, ours in OURS.items()}.get(error.name or "")
+            if official is None:
+                raise
+            raise UsageError(
+                f"{entry} cannot be imported: algoray has its own algoperf.{official}, and "
+                f"{str(error).partition(' from ')[0]} from it. Move that into a module of your own."
+            ) from None
+        yield module
+
+
+@contextmanager
+def loaded(source: Bundle | Project, framework: Framework) -> Iterator[Submission]:
+    """Yield the submission's functions, with all that they rely on in place."""
+    shims = importlib.import_module(f"algoray.compat.{family(framework)}_shims")
+    with shims.applied(), module_of(source) as module:
+        yield _checked(module, (source if isinstance(source, Bundle) else source.as_run()).entry)
 
 
 def _checked(module: ModuleType, path: Path) -> Submission:

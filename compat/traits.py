@@ -26,6 +26,8 @@ class Traits:
     # Whether it dates from when the runner, not the submission, passed on the dropout rate.
     old: bool
     may_shard: bool
+    # Whether it uses both frameworks so evenly that its user must say which is meant.
+    unclear: bool = False
 
 
 def _imports(trees: Iterable[ast.AST]) -> set[str]:
@@ -74,14 +76,9 @@ def read_traits(bundle: Bundle) -> Traits:
     if not dynamic and (absent := [name for name in REQUIRED if name not in defined]):
         raise missing_function(bundle.entry, absent)
 
-    def evidence(framework: Framework) -> list[bool]:
-        calls = "pytorch_utils" if framework == "pytorch" else "optax"
-        signs = _SIGNS[framework]
-        return [
-            bool(s & _imports(t)) for s, t in ((signs, entry), ({calls}, entry), (signs, every))
-        ]
-
-    found = sorted((name for name in _SIGNS if any(evidence(name))), key=evidence, reverse=True)
+    found = [name for name, signs in _SIGNS.items() if signs & _imports(every)]
+    likeliest = _likeliest(entry, every) if len(found) > 1 else None
+    found.sort(key=lambda name: name != likeliest)
     own_shardings = bool({"jax_sharding_utils", "NamedSharding"} & _words(entry))
     pmap = "pmap" in _words(entry) or (not own_shardings and "pmap" in _words(every))
     pmap = pmap and "get_batch_dim_sharding" not in _words(entry)
@@ -90,7 +87,22 @@ def read_traits(bundle: Bundle) -> Traits:
         pmap=pmap,
         old="algorithmic_efficiency" in _imports(every),
         may_shard=bool(dynamic) or "SHARD_MODES" in defined,
+        unclear=len(found) > 1 and likeliest is None,
     )
+
+
+def _likeliest(entry: list[ast.Module], every: list[ast.Module]) -> Framework | None:
+    """Return the framework that the first telling kind of evidence points to."""
+    for trees in (entry, every):
+        for read, jax, pytorch in (
+            (_words, {"value_and_grad", "pmap", "apply_updates"}, {"backward", "autograd"}),
+            (_imports, {"jax_sharding_utils"}, {"pytorch_utils"}),
+            # Optax alone tells nothing, since its schedules serve any framework.
+            (_imports, {"jax", "flax"}, {"torch"}),
+        ):
+            if (in_jax := bool(jax & read(trees))) != bool(pytorch & read(trees)):
+                return "jax" if in_jax else "pytorch"
+    return None
 
 
 def plain_batch_size(bundle: Bundle, workload: str) -> int | None:

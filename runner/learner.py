@@ -2,6 +2,7 @@
 
 import inspect
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,38 @@ class Submission:
     shard_modes: tuple[str, ...] = ()
 
 
+class _Metrics(dict[str, float]):
+    """An evaluation as a submission sees it, which explains the splits that were left out."""
+
+    def __init__(self, row: Row, warn: Callable[[str], None]) -> None:
+        super().__init__(row)
+        self._warn = warn
+
+    def _advice(self, name: object) -> str | None:
+        split = str(name).partition("/")[0] + "/"
+        if split not in ("train/", "test/") or any(key.startswith(split) for key in self):
+            return None
+        return f"The submission reads {name} from eval_results, which needs --eval-splits all."
+
+    def __missing__(self, name: str) -> float:
+        error = KeyError(name)
+        if advice := self._advice(name):
+            self._warn(advice)  # The submission may catch the error.
+            error.add_note(advice)
+        raise error
+
+    def __contains__(self, name: object) -> bool:
+        if not (found := super().__contains__(name)) and (advice := self._advice(name)):
+            self._warn(advice)
+        return found
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
 class Learner:
     """A submission at work on a workload."""
 
@@ -42,6 +75,7 @@ class Learner:
         self._keys = keys
         self._queue = queue
         self.eval_results: list[tuple[int, Row]] = []
+        self._explained = 0
         self.train_state: dict[str, Any] = {}
         params, model_state = workload.init_model_fn(keys.model_init)
         optimizer_state = submission.init_optimizer_state(
@@ -60,6 +94,8 @@ class Learner:
 
     def step(self, step: int) -> bool:
         """Take the step of that number, and say whether the submission wants more."""
+        if self._explained != len(self.eval_results):
+            self._explain_new_results()
         data_key, update_key = self._keys.for_step(step)
         optimizer_state, params, model_state = self.state
         batch = self._submission.data_selection(
@@ -77,6 +113,11 @@ class Learner:
         except spec.TrainingCompleteError:
             return False
         return True
+
+    def _explain_new_results(self) -> None:
+        warn, new = getattr(self._workload, "warn", warnings.warn), slice(self._explained, None)
+        self.eval_results[new] = [(at, _Metrics(row, warn)) for at, row in self.eval_results[new]]
+        self._explained = len(self.eval_results)
 
     def prepare_for_eval(self, steps_done: int) -> None:
         if self._submission.prepare_for_eval:

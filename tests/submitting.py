@@ -57,6 +57,13 @@ def submission(folder, base, added="", name="mine.py"):
     return path
 
 
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(textwrap.dedent(text))
+    return root
+
+
 def notes(path, rank=0):
     """Return and remove what the submission at this path has noted."""
     file = path.with_name(f"notes_{rank}.jsonl")

@@ -16,7 +16,11 @@ def owner(store: storage.Store) -> dict[str, Any]:
     return {}
 
 
+def holds(store: storage.Store, attempt: str) -> bool:
+    return owner(store).get("attempt") == attempt
+
+
 def fence(store: storage.Store, attempt: str) -> None:
     """Stop a worker that has been given up for lost from writing over its successor."""
-    if owner(store).get("attempt") != attempt:
+    if not holds(store, attempt):
         raise WorkerLostError(f"Another attempt has taken over {store.location}.")

@@ -9,12 +9,15 @@ from algoray.runner.options.config import RunConfig
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
+from algoray.trials import stored_code
 from algoray.trials.messages import Plan
 
 FORMAT_VERSION = 2
 
 
 CONFIG = "config.json"
+# What a submission wrote on a node that does not share its project's folder.
+OUTPUTS = "submission_files"
 
 
 def is_record(name: str) -> bool:
@@ -63,6 +66,8 @@ def begin(plan: Plan, store: storage.Store) -> int:
         store.remove(RESULT)
         for name in () if start else filter(is_record, store.names()):
             store.remove(name)
+        if plan.entry.bundle and not stored_code.manifest_of(store):
+            stored_code.save(store, plan.entry.bundle)
         record = {
             "format_version": FORMAT_VERSION,
             "config": plan.config.model_dump(),

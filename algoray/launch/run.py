@@ -13,7 +13,7 @@ from algoray.runner.system import storage
 from algoray.trials.driver import console, folder, interrupts, lock
 from algoray.trials.driver.layout import Node, this_machine
 from algoray.trials.driver.monitor import Launcher, View
-from algoray.trials.driver.plan import make_plan, read_entry, settle
+from algoray.trials.driver.plan import find_entry, make_plan, settle
 from algoray.trials.in_process import InProcess
 from algoray.trials.messages import Entry, Plan
 from algoray.trials.run import lay_out, supervise
@@ -66,7 +66,7 @@ def check_here(plan: Plan) -> None:
 
 
 def plan_trial(config: RunConfig) -> Plan:
-    entry, local = read_entry(config.submission), trains_here(config)
+    entry, local = find_entry(config), trains_here(config)
     return make_plan(settle(config, entry, local=local), entry, local=local)
 
 

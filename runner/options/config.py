@@ -122,6 +122,8 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """Replace existing results."""
     resume: bool = False
     """Carry on from the newest checkpoint."""
+    stored_code: bool = False
+    """Resume with the copy of the code in the results, whatever has become of the original."""
 
 
 class Options(Placement, frozen=True):

@@ -79,8 +79,10 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str | bytes) -> None:
         """Replace a small file in one move."""
+        if "/" in name:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path / name, text)
 
     def names(self, inside: str = "") -> list[str]:
@@ -141,9 +143,9 @@ class Bucket(Store):
         except FileNotFoundError:
             return None
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str | bytes) -> None:
         with self._files.open_output_stream(self._key(name), compression=None) as stream:
-            stream.write(text.encode())
+            stream.write(text.encode() if isinstance(text, str) else text)
 
     def names(self, inside: str = "") -> list[str]:
         return sorted(entry.base_name for entry in self._listing(inside, recursive=False))

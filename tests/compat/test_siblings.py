@@ -6,19 +6,13 @@ import sys
 import pytest
 
 from algoray.compat.bundle import gather
-from algoray.compat.importing import imported
+from algoray.compat.loading import module_of
 from algoray.compat.official_names import official_names
 from algoray.compat.traits import plain_batch_size, read_traits
 from algoray.runner.errors import UsageError
+from tests.submitting import write
 
 FUNCTIONS = "\nget_batch_size = init_optimizer_state = data_selection = update_params = None\n"
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
 
 
 @pytest.mark.parametrize(
@@ -40,7 +34,7 @@ def test_each_style_reaches_the_one_module(line, tmp_path):
     folder = write(tmp_path / "mine", {"submission.py": entry, "muon.py": "class Muon: pass"})
     bundle = gather(folder)
     assert set(bundle.code) == {folder / "submission.py", folder / "muon.py"}
-    with imported(bundle.entry) as module:
+    with module_of(bundle) as module:
         assert module.Muon is module.Same
     assert "submissions" not in sys.modules and "muon" not in sys.modules
 
@@ -59,7 +53,7 @@ def test_three_roots_at_once_give_one_class(tmp_path):
         "optimizers/shampoo/utils/blocks.py": "import logging\nfrom kinds import Config as C",
         "optimizers/shampoo/logging.py": "raise SystemExit('the standard library was meant')",
     }
-    with imported(write(tmp_path, files) / "submission.py") as module:
+    with module_of(gather(write(tmp_path, files))) as module:
         assert module.A is module.B is module.C is module.D
 
 
@@ -71,7 +65,7 @@ def test_another_folder_that_exists_is_the_one_meant(tmp_path):
     }
     bundle = gather(write(tmp_path / "clone", files) / "entries/mine")
     shutil.rmtree(tmp_path / "clone")
-    with imported(bundle.lay_out(tmp_path / "worker")) as module:
+    with module_of(bundle) as module:
         assert module.WHOSE == "other"
 
 
@@ -83,8 +77,8 @@ def test_libraries_are_not_taken_for_siblings(tmp_path):
         "utils.py": "x = 1",
         "requirements.txt": "absent-library==1.0\r\n",
     }
-    with pytest.raises(ModuleNotFoundError, match="absent_library"):
-        imported(write(tmp_path, files) / "submission.py").__enter__()
+    with pytest.raises(UsageError, match="absent_library"):
+        module_of(gather(write(tmp_path, files))).__enter__()
 
 
 def test_workers_get_the_files_as_they_were_with_their_data(tmp_path):
@@ -93,12 +87,11 @@ def test_workers_get_the_files_as_they_were_with_their_data(tmp_path):
         tmp_path / "a b", {"my-opt.v2.py": source, "weights.txt": "old", "other.py": "("}
     )
     bundle = gather(folder / "my-opt.v2.py")
-    assert bundle.lay_out(tmp_path / "worker") == bundle.entry
     (folder / "other.py").write_text("")
     assert gather(bundle.entry).sha256 == bundle.sha256
     (folder / "weights.txt").write_text("new")
     assert gather(bundle.entry).sha256 != bundle.sha256
-    with imported(bundle.lay_out(tmp_path / "worker")) as module:
+    with pytest.warns(match="the copy is read"), module_of(bundle) as module:
         assert module.TEXT == "old"
 
 
@@ -126,6 +119,9 @@ def test_both_official_names_give_the_same_objects_and_only_for_a_while():
         ("from jax import pmap", "jax", True),
         ("import jax\n# pmap\ndef pmapped_step(): 'jax.pmap'", "jax", False),
         ("import jax, torch\nfrom algoperf import pytorch_utils", "pytorch", False),
+        ("import optax, torch\nrate = optax.linear_schedule(0, 1, 9)", "pytorch", False),
+        ("import jax, torch\ndef step(loss): loss.backward()", "pytorch", False),
+        ("import jax, torch\nstep = jax.value_and_grad(abs)", "jax", False),
     ],
 )
 def test_framework_and_style_are_read_from_the_source(source, framework, pmap, tmp_path):

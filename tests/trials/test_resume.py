@@ -23,7 +23,7 @@ def _(workload, global_step, **_):
         workload.metrics_logger.append_scalar_metrics({"mine": global_step}, global_step)
 """
 WHILE_WRITING = """
-from algoray.runner import checkpoints
+from algoray.runner.checkpoint import checkpoints
 
 def seal(checkpoint, own=checkpoints._seal):
     if int(checkpoint.name.split("_")[1]) > 8 and once("fault"):
@@ -121,7 +121,7 @@ def test_resume_names_what_changed_and_allows_other_paths(unfinished, tmp_path):
         resume(seed=2)
     moved = shutil.copy(tmp_path / "code/mine.py", tmp_path / "moved.py")
     with (tmp_path / "code/mine.py").open("a") as file:
-        file.write("# edited\n")
+        file.write("EDITED = 1\n")
     with pytest.raises(UsageError, match="the submission has changed"):
         resume()
     assert (

@@ -1,10 +1,14 @@
 """A trial's folder: whether the trial starts anew, carries on or is finished."""
 
 import secrets
+from dataclasses import replace
 
+from algoray.compat.released_hash import released_sha256
+from algoray.compat.traits import read_traits
 from algoray.runner.errors import UsageError
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
+from algoray.trials import stored_code
 from algoray.trials.messages import Plan
 from algoray.trials.stored import is_record, stored_result, stored_start
 
@@ -27,10 +31,11 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     if "official_faults" not in config.model_fields_set:
         plan = plan.changed(official_faults=start["config"].official_faults)
     changes = plan.config.differences(start["config"])
-    if start["submission"] != plan.entry.identity:
-        changes.append(
-            f"the submission has changed (it was {start['submission'][:20]}, and is now "
-            f"{plan.entry.identity[:20]})"
+    plan, edits = _with_stored_code(plan, store, start["submission"])
+    if edits and not changes:
+        raise UsageError(
+            f"Cannot resume {plan.folder}: the submission has changed ({edits}). Add --stored-code "
+            "to carry on with the trial's own copy, or start again with --overwrite."
         )
     if changes:
         raise UsageError(
@@ -39,3 +44,21 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
         )
     result = stored_result(store)
     return plan, None if result is None or result.status == "failed" else result
+
+
+def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[Plan, str]:
+    """Return the plan with the trial's own copy of the code, and the edits that forbid that."""
+    bundle, manifest = plan.entry.bundle, stored_code.manifest_of(store)
+    if bundle and manifest:
+        if not plan.config.stored_code and (files := stored_code.changes(store, manifest, bundle)):
+            return plan, ", ".join(files)
+        bundle = stored_code.restored(store, manifest, bundle)
+        if bundle.sha256 != plan.entry.sha256:
+            plan = replace(plan, entry=replace(plan.entry, traits=read_traits(bundle)))
+        return replace(plan, entry=replace(plan.entry, bundle=bundle)), ""
+    if identity == plan.entry.identity or (bundle and identity == released_sha256(bundle)):
+        return plan, ""
+    raise UsageError(
+        f"Cannot resume {plan.folder}: the submission has changed (it was {identity[:20]}, and is "
+        f"now {plan.entry.identity[:20]}). Run it as before, or start again with --overwrite."
+    )

@@ -1,17 +1,20 @@
 """From options to a plan: all that can be checked before any worker starts is checked here."""
 
+import re
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from algoray.algorithms import registry as algorithms
-from algoray.compat.bundle import gather
+from algoray.compat.bundle import ENTRY, absolute, gather, name_of
 from algoray.compat.traits import read_traits
 from algoray.runner import frameworks
 from algoray.runner.errors import UsageError, require_modules, unknown
 from algoray.runner.facts import Framework
 from algoray.runner.options.config import Options, RunConfig, default_data_dir
 from algoray.runner.system import storage
+from algoray.trials import stored_code
 from algoray.trials.messages import Entry, Plan
 from algoray.trials.requirements import cannot_shard
 
@@ -36,8 +39,42 @@ def read_entry(submission: str) -> Entry:
     return Entry(bundle.name, bundle, read_traits(bundle))
 
 
+def find_entry(options: Options) -> Entry:
+    """Return the submission to run; under `--stored-code` the original need not exist."""
+    if options.stored_code and options.submission not in algorithms.names():
+        path = absolute(options.submission)
+        path = path if path.suffix == ".py" else path / ENTRY
+        root = storage.lasting(storage.settle(options.out, "--out"))
+        for trial in _trials_of(options, storage.join(root, options.name or name_of(path))):
+            with storage.opened(trial) as store:
+                if manifest := stored_code.manifest_of(store):
+                    bundle = stored_code.bundle_at(store, manifest, path)
+                    return Entry(bundle.name, bundle, read_traits(bundle))
+    return read_entry(options.submission)
+
+
+def _trials_of(options: Options, location: str, depth: int = 0) -> Iterator[str]:
+    """Yield the existing trials that the options of a run or a sweep stand for."""
+    if depth == 3:
+        yield location
+        return
+    study, workload, trial = (
+        re.escape(str(getattr(options, name))) if hasattr(options, name) else ".+"
+        for name in ("study", "workload", "trial")
+    )
+    framework = options.framework or "(jax|pytorch)"
+    pattern = (f"study_{study}", f"{workload}_{framework}", f"trial_{trial}")[depth]
+    with storage.opened(location) as store:
+        names = [name for name in store.names() if re.fullmatch(pattern, name)]
+    asked = tuple(getattr(options, "workloads", ()))
+    for name in sorted(names, key=lambda name: name.rpartition("_")[0] not in asked):
+        yield from _trials_of(options, storage.join(location, name), depth + 1)
+
+
 def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
     """Return the options with defaults filled in; `local` says that this machine will train."""
+    if options.stored_code:
+        options = options.model_copy(update={"resume": True})
     if options.resume and options.overwrite:
         raise UsageError("--resume and --overwrite contradict each other. Give one of them.")
     if options.in_process and (
@@ -74,6 +111,11 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
 def _framework(options: Options, entry: Entry) -> Framework:
     imported = entry.traits.frameworks
     if options.framework is None:
+        if entry.traits.unclear:
+            raise UsageError(
+                f"{options.submission} uses both JAX and PyTorch, and its source does not show "
+                "which of them trains. Give --framework jax or --framework pytorch."
+            )
         return imported[0] if entry.bundle and imported else frameworks.default_framework()
     if imported and options.framework not in imported:
         raise UsageError(

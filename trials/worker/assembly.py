@@ -12,6 +12,7 @@ import numpy as np
 
 from algoray.algorithms.registry import built_in
 from algoray.compat.loading import loaded
+from algoray.compat.project import Project
 from algoray.runner import frameworks
 from algoray.runner.data import Share, Source
 from algoray.runner.errors import UsageError
@@ -68,7 +69,13 @@ def start_trainer(plan: Plan, context: WorkerContext, hardware: Hardware) -> Tra
     return trainer
 
 
-def assemble(plan: Plan, context: WorkerContext, source: Source, stack: ExitStack) -> Assembly:
+def assemble(
+    plan: Plan,
+    context: WorkerContext,
+    source: Source,
+    stack: ExitStack,
+    project: Project | None = None,
+) -> Assembly:
     """Return the parts; they stay usable until the stack is closed."""
     config, bundle = plan.config, plan.entry.bundle
     hardware = hardware_of(plan, context)
@@ -83,7 +90,7 @@ def assemble(plan: Plan, context: WorkerContext, source: Source, stack: ExitStac
     random.seed(plan.seed)
     np.random.seed(plan.seed % 2**32)
     if bundle:
-        submission = stack.enter_context(loaded(bundle, plan.framework))
+        submission = stack.enter_context(loaded(project or bundle, plan.framework))
     else:
         submission = built_in(plan.entry.name, plan.framework)
     if config.shard not in ("none", *submission.shard_modes):

@@ -34,6 +34,7 @@ from algoray.trials.worker.assembly import Assembly, assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import Feed, choose_feed
 from algoray.trials.worker.profiling import Profiler
+from algoray.trials.worker.user_code import UserCode
 
 _TRACES = "traces"
 # Said early, since the last word on it comes only after the whole budget.
@@ -47,9 +48,10 @@ def train(plan: Plan, context: WorkerContext) -> None:
         store = stack.enter_context(storage.opened(plan.folder))
         source = _check_nodes(plan, context, store)
         feed = choose_feed(plan, context, source)
-        parts = assemble(plan, context, source, stack)
+        code = UserCode(plan, context, store, stack)
+        parts = assemble(plan, context, source, stack, code.project)
         preflight.check_collective(context, parts.trainer)
-        attempt = _Attempt(plan, context, store, source, parts)
+        attempt = _Attempt(plan, context, store, source, parts, code)
         attempt.start(stack)
         position = attempt.progress.batches_drawn
         attempt.queue.feed = stack.enter_context(feed(parts.share, position))
@@ -92,9 +94,10 @@ class _Attempt:
         store: storage.Store,
         source: Source,
         parts: Assembly,
+        code: UserCode,
     ) -> None:
         self._plan, self._context, self._store = plan, context, store
-        self._source, self._parts = source, parts
+        self._source, self._parts, self._code = source, parts, code
         self._peers = context.peers
         self._logger: MetricsLogger | None = None
         self._profiler: Profiler | None = None
@@ -224,6 +227,7 @@ class _Attempt:
         if self._logger:
             ownership.fence(self._store, self._context.attempt)
             self._logger.flush()
+        self._code.save()
         self._push_records()
         if self._checkpoints.keep:
             self._checkpoints.save(self._learner.state, self.progress)
@@ -249,7 +253,7 @@ class _Attempt:
         names = [name for worker in workers for name in worker["devices"]]
         nodes = len(context.layout.per_node)
         result = outcome.result_of(
-            plan,
+            self._code.as_run(),
             self.progress,
             batch_size=parts.share.batch_size,
             weights_digest=digest,

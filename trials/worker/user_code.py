@@ -1,0 +1,102 @@
+"""The user's project in a worker: its stored copy, its log, and the files that it writes."""
+
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from algoray.compat import logs
+from algoray.compat.bundle import LIMIT_BYTES
+from algoray.compat.project import Project
+from algoray.runner.errors import AlgorayError
+from algoray.runner.system import storage
+from algoray.runner.system.files import writing
+from algoray.trials import ownership, stored, stored_code
+from algoray.trials.messages import Plan
+from algoray.trials.worker.context import WorkerContext
+
+
+class UserCode:
+    """Does nothing for a built-in algorithm. Every rank makes the same calls."""
+
+    def __init__(
+        self, plan: Plan, context: WorkerContext, store: storage.Store, stack: ExitStack
+    ) -> None:
+        self._plan, self._context, self._store = plan, context, store
+        self._lines: list[str] = []
+        self._stored: tuple[set[Path], set[Path]] | None = None
+        self._begun = False
+        self.project: Project | None = None
+        if (bundle := plan.entry.bundle) is None:
+            return
+        carries_on = stored.carries_on(plan, store) is not None
+        if carries_on and (manifest := stored_code.manifest_of(store)):
+            bundle = stored_code.restored(store, manifest, bundle)
+        for path in bundle.left_out:
+            context.warn(
+                f"{path} is not copied or hashed: the limit is {LIMIT_BYTES >> 20} MiB in all. "
+                "It is read where it lies, which every node must be able to reach."
+            )
+        node = context.rank_info.node_rank
+        self._outputs = f"{stored.OUTPUTS}/node_{node}" if node else stored.OUTPUTS
+        # The worker's temporary folder belongs to this attempt on this node.
+        self.project = Project(bundle, Path(tempfile.gettempdir()), context.warn)
+        context.peers.gather(self._put_back(self.project) if carries_on else None)
+        stack.callback(self._finish)
+        stack.enter_context(logs.shown(self.project.is_theirs, self._say))
+
+    def _say(self, text: str) -> None:
+        if self._context.own_process:
+            sys.stdout.write(text)  # It leads to the console, and to the worker's log.
+        else:
+            sys.stderr.write(text)
+            self._lines.append(text)
+
+    def _put_back(self, project: Project) -> None:
+        """Let a submission go on with the files that it wrote in a folder that is gone."""
+        if project.apart and self._context.rank_info.local_rank == 0:
+            self._store.pull(self._outputs)
+            if (folder := self._store.path / self._outputs).is_dir():
+                others = shutil.ignore_patterns("node_[0-9]*")
+                shutil.copytree(folder, project.bundle.root, ignore=others, dirs_exist_ok=True)
+                project.outputs()
+
+    def as_run(self) -> Plan:
+        """Return the plan with all code that has run so far."""
+        if self.project is None:
+            return self._plan
+        return replace(self._plan, entry=replace(self._plan.entry, bundle=self.project.as_run()))
+
+    def save(self) -> None:
+        """Bring the trial's folder up to date; call this off the clock."""
+        if self.project is None:
+            return
+        self._begun = True
+        bundle = self.project.as_run()
+        if self._context.peers.leads and self._stored != (now := ({*bundle.code}, {*bundle.data})):
+            stored_code.save(self._store, bundle)
+            self._stored = now
+        self._send(self.project)
+
+    def _send(self, project: Project) -> None:
+        store = self._store
+        with writing(store.location):
+            if self._lines:
+                with (store.path / "worker_0.log").open("a", errors="replace") as log:
+                    log.writelines(self._lines)
+                self._lines.clear()
+            outputs = project.outputs() if self._begun else {}
+            for name, path in outputs.items() if self._context.rank_info.local_rank == 0 else ():
+                copy = store.path / self._outputs / name
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(path, copy)
+                    store.push(f"{self._outputs}/{name}")
+
+    def _finish(self) -> None:
+        # After a crash too, but not in place of its error, nor over another attempt's files.
+        with suppress(AlgorayError):
+            if self.project and ownership.holds(self._store, self._context.attempt):
+                self._send(self.project)
