@@ -8,8 +8,8 @@ from algoray.datasets.preparation import Task
 from algoray.runner.errors import WorkerLostError
 
 
-def on_ray_data(address: str | None, here: bool, tasks: Sequence[Task]) -> Iterator[str | None]:
-    """Run the tasks side by side; with `here`, only on this node, whose disk they write to."""
+def on_ray_data(address: str | None, tasks: Sequence[Task]) -> Iterator[str | None]:
+    """Run the tasks side by side, on any nodes."""
     with connected(address):
         import ray
         import ray.data
@@ -23,9 +23,7 @@ def on_ray_data(address: str | None, here: bool, tasks: Sequence[Task]) -> Itera
         def run(row: dict[str, Any]) -> dict[str, Any]:
             return {"complaint": ray.get(stored[row["id"]])() or ""}
 
-        node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        where: dict[str, Any] = {"label_selector": node} if here else {}
-        jobs = ray.data.range(len(tasks), override_num_blocks=len(tasks)).map(run, **where)
+        jobs = ray.data.range(len(tasks), override_num_blocks=len(tasks)).map(run)
         try:
             for batch in jobs.iter_batches(batch_size=None, prefetch_batches=0):
                 yield from (str(text) or None for text in batch["complaint"])

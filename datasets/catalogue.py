@@ -1,7 +1,6 @@
 """The caches in a data folder or bucket: which there are, and adding one."""
 
 import hashlib
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,39 +39,31 @@ def prepare_in(
     overwrite: bool,
     execute: Executor,
 ) -> Cache:
-    """Prepare a corpus in a folder; for a bucket, on this machine's disk first."""
+    """Prepare a corpus in a folder, or in a bucket by way of this machine's disk."""
     corpus = find_corpus(corpus_for(name.lower()))
     if not storage.is_remote(location):
         return prepare(
             corpus, Path(location), source, options, overwrite=overwrite, execute=execute
         )
-    # It stays until all is uploaded, so that an interruption loses nothing.
+    # It outlasts the command, so that an interruption loses nothing.
     staging = cache_home() / "uploads" / hashlib.sha256(location.encode()).hexdigest()[:12]
-    bucket, folder = storage.Bucket(location, staging), cache_folder(staging, corpus.name).name
     try:
-        if not overwrite and (stored := _in_bucket(bucket, corpus.name)):
+        if not overwrite and (stored := _in_bucket(location, corpus.name)):
             if stored.revision == corpus.revision and not (source or options):
                 return stored
             raise UsageError(
                 f"{location} has {corpus.name} already. Add --overwrite to replace it."
             )
-        cache = prepare(corpus, staging, source, options, overwrite=overwrite, execute=execute)
-        bucket.write(f"{folder}/.uploading", "")
-        for stored_name in sorted(bucket.names(folder), key=lambda name: name != MANIFEST):
-            storage.Bucket(location, staging / "nothing").remove(f"{folder}/{stored_name}")
-        for file in (*(entry.name for entry in cache.entries), MANIFEST):
-            bucket.push(f"{folder}/{file}")
+        return prepare(corpus, staging, source, options, execute=execute, bucket=location)
     except OSError as error:
         raise StorageError(
             f"Cannot write to {location}: {error}. Mend that, and run again."
         ) from None
-    shutil.rmtree(cache.folder)
-    return cache
 
 
-def _in_bucket(bucket: storage.Store, name: str) -> Cache | None:
+def _in_bucket(location: str, name: str) -> Cache | None:
     folder = cache_folder(Path(), name).name
-    with storage.opened(bucket.location) as store:
+    with storage.opened(location) as store:
         store.pull(f"{folder}/{MANIFEST}")
         return Cache.read(store.path / folder) if (store.path / folder).exists() else None
 
@@ -98,7 +89,7 @@ def survey(location: str, *, every_byte: bool) -> list[State]:
 def _state(store: storage.Store, name: str, every_byte: bool) -> State:
     try:
         if store.remote:
-            if not (cache := _in_bucket(store, name)):
+            if not (cache := _in_bucket(store.location, name)):
                 return State(name, "interrupted", f"algoray data prepare {name}")
         else:
             cache = Cache.open(store.path, name, find_corpus(name).revision)

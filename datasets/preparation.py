@@ -5,15 +5,24 @@ import functools
 import hashlib
 import json
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder
+import filelock
+
+from algoray.datasets.cache import Cache, Entry, cache_folder
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.destinations import InBucket, InFolder
 from algoray.datasets.download import fetch
 from algoray.runner.errors import NewerFormatError, StorageError, UsageError, require_modules
-from algoray.runner.system.files import exclusive, require_writable, write_atomically
+from algoray.runner.system import storage
+from algoray.runner.system.children import call_in_child
+from algoray.runner.system.files import require_writable, write_atomically
+from algoray.runner.system.machine import local_cpus
 from algoray.runner.system.meter import meter
 
 # A task returns its complaint, if any, so that no executor can wrap it in a traceback.
@@ -26,6 +35,12 @@ def one_by_one(tasks: Sequence[Task]) -> Iterator[str | None]:
     return (task() for task in tasks)
 
 
+def side_by_side(tasks: Sequence[Task]) -> Iterator[str | None]:
+    """Run the tasks in a process for each of this machine's cores."""
+    with ThreadPool(local_cpus()) as threads:
+        yield from threads.imap_unordered(call_in_child, tasks)
+
+
 def prepare(
     corpus: Corpus,
     data_dir: Path,
@@ -34,29 +49,53 @@ def prepare(
     *,
     overwrite: bool = False,
     execute: Executor = one_by_one,
+    bucket: str | None = None,
 ) -> Cache:
-    """Return the corpus's cache, making it unless the same request has made it already."""
+    """Return the corpus's cache, making it unless the same request has made it already.
+
+    With a `bucket`, the cache is made there, and `data_dir` holds only the work in progress.
+    """
     options = dict(options or {})
     _check_request(corpus, source, options)
     require_writable(data_dir, "--data-dir")
     folder = cache_folder(data_dir, corpus.name)
+    target = InBucket(folder, storage.join(bucket, folder.name)) if bucket else InFolder(folder)
     asked = {"source": source and str(source), **{k: str(v) for k, v in options.items()}}
-    with exclusive(folder, "preparation"):
-        if folder.exists() and not overwrite and (cache := _reuse(corpus, data_dir, asked)):
+    with _in_turn(folder):
+        if (
+            folder.exists()
+            and not (overwrite or bucket)
+            and (cache := _reuse(corpus, data_dir, asked))
+        ):
             return cache
-        work = folder.with_name(f"{folder.name}.partial")
         scratch = folder.with_name(f"{folder.name}.scratch")
-        if source is None:
-            source = data_dir / "downloads" / corpus.name
-            for download in corpus.downloads:
-                fetch(download, source)
+        downloads = data_dir / "downloads" / corpus.name
+        for download in () if source else corpus.downloads:
+            fetch(download, downloads)
         _claim(scratch, [corpus.revision, asked])
-        plan = corpus.plan(Request(source, scratch, options))
-        _claim(work, [corpus.revision, asked, _stamps(plan)])
-        _run_jobs(corpus, plan, work, execute)
-        _publish(corpus, plan, asked, work, folder)
+        plan = corpus.plan(Request(source or downloads, scratch, options))
+        _claim(target.work, [corpus.revision, asked, _stamps(plan)])
+        _run_jobs(corpus, plan, target, execute)
+        cache = target.publish(_reviewed(corpus, plan, asked, target))
         shutil.rmtree(scratch)
-        return Cache.read(folder)
+        if bucket:
+            shutil.rmtree(downloads, ignore_errors=True)
+        return cache
+
+
+@contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Wait for any other preparation, such as that of a job array's first task."""
+    lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        print(f"Waiting for another command that is preparing {folder}.", file=sys.stderr)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _check_request(corpus: Corpus, source: Path | None, options: Mapping[str, Any]) -> None:
@@ -109,24 +148,27 @@ def _receipt(work: Path, job: Job) -> Path:
     return work / f".{job.name}.done"
 
 
-def _entries(work: Path, job: Job) -> list[Entry] | None:
-    """Return the files of a finished job, or None if it must be done (again)."""
-    try:
-        entries = [Entry(**e) for e in json.loads(_receipt(work, job).read_bytes())["entries"]]
-        stats = [(work / entry.name).stat() for entry in entries]
-    except (OSError, ValueError):
-        return None
-    found = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-    return entries if found == [(entry.bytes, entry.mtime_ns) for entry in entries] else None
+def _finished(plan: Plan, target: InFolder) -> dict[str, tuple[list[Entry], list[str]]]:
+    """Return the files and departures of each job that need not be done (again)."""
+    receipts = {}
+    for job in plan.jobs:
+        with suppress(OSError, ValueError):
+            stored = json.loads(_receipt(target.work, job).read_bytes())
+            receipts[job.name] = [Entry(**e) for e in stored["entries"]], stored["departures"]
+    intact = target.intact([entry for entries, _ in receipts.values() for entry in entries])
+    return {name: receipt for name, receipt in receipts.items() if intact.issuperset(receipt[0])}
 
 
-def _run_job(work: Path, job: Job) -> str | None:
-    output = Output(work, job.name)
+def _run_job(target: InFolder, job: Job) -> str | None:
+    output = Output(target.work, job.name)
     try:
         job.run(output)
-        entries = [dataclasses.asdict(entry) for entry in output.close()]
-        receipt = {"entries": entries, "departures": output.departures}
-        write_atomically(_receipt(work, job), json.dumps(receipt))
+        target.take(entries := output.close())
+        receipt = {
+            "entries": [dataclasses.asdict(e) for e in entries],
+            "departures": output.departures,
+        }
+        write_atomically(_receipt(target.work, job), json.dumps(receipt))
     except UsageError as error:
         return str(error)
     except OSError as error:
@@ -134,47 +176,38 @@ def _run_job(work: Path, job: Job) -> str | None:
     return None
 
 
-def _run_jobs(corpus: Corpus, plan: Plan, work: Path, execute: Executor) -> None:
-    left = [job for job in plan.jobs if _entries(work, job) is None]
-    needed = plan.bytes_needed * len(left) // max(len(plan.jobs), 1)
-    if needed > (free := shutil.disk_usage(work).free):
+def _run_jobs(corpus: Corpus, plan: Plan, target: InFolder, execute: Executor) -> None:
+    finished = _finished(plan, target)
+    left = [job for job in plan.jobs if job.name not in finished]
+    needed = plan.bytes_needed * target.jobs_on_disk(len(left)) // max(len(plan.jobs), 1)
+    if needed > (free := shutil.disk_usage(target.work).free):
         raise UsageError(
-            f"Preparing {corpus.name} needs about {needed / 1e9:,.1f} GB, and {work.parent} has "
-            f"{free / 1e9:,.1f} GB free. Free some space, or choose another --data-dir."
+            f"Preparing {corpus.name} needs about {needed / 1e9:,.1f} GB, and {target.work.parent} "
+            f"has {free / 1e9:,.1f} GB free. Free some space, or choose another --data-dir."
         )
     if not left:
         return
-    tasks = [functools.partial(_run_job, work, job) for job in left]
-    with meter(f"Preparing {corpus.name}", len(plan.jobs), len(plan.jobs) - len(left)) as advance:
+    target.begin()
+    tasks = [functools.partial(_run_job, target, job) for job in left]
+    with meter(f"Preparing {corpus.name}", len(plan.jobs), len(finished)) as advance:
         for complaint in execute(tasks):
             if complaint:
                 raise UsageError(complaint)
             advance(1)
 
 
-def _publish(
-    corpus: Corpus, plan: Plan, asked: Mapping[str, Any], work: Path, folder: Path
-) -> None:
-    entries, departures = [], list(plan.departures)
+def _reviewed(corpus: Corpus, plan: Plan, asked: Mapping[str, Any], target: InFolder) -> Cache:
+    """Return the draft of the cache, with all its departures."""
+    entries, departures, finished = [], list(plan.departures), _finished(plan, target)
     for job in plan.jobs:
-        if (done := _entries(work, job)) is None:
+        if job.name not in finished:
             raise StorageError(
-                f"The files of job {job.name} are not in {work}. On a cluster, --data-dir must "
-                "be a folder that all nodes share."
+                f"The files of job {job.name} are not in {target.work}. On a cluster, --data-dir "
+                "must be a folder that all nodes share."
             )
-        entries += done
-        departures += json.loads(_receipt(work, job).read_bytes())["departures"]
+        entries += finished[job.name][0]
+        departures += finished[job.name][1]
     details = {**plan.details, "request": asked}
-    draft = Cache(work, corpus.name, corpus.revision, tuple(entries), (), details)
-    departures += plan.review(draft) if plan.review else ()
-    dataclasses.replace(draft, departures=tuple(dict.fromkeys(departures))).write_manifest()
-    replaced = folder.with_name(f"{folder.name}.replaced")
-    shutil.rmtree(replaced, ignore_errors=True)
-    if folder.exists():
-        folder.rename(replaced)
-    work.rename(folder)
-    shutil.rmtree(replaced, ignore_errors=True)
-    wanted = {MANIFEST, *(entry.name for entry in entries)}
-    for path in folder.iterdir():
-        if path.name not in wanted:
-            path.unlink()
+    draft = Cache(target.work, corpus.name, corpus.revision, tuple(entries), (), details)
+    departures += plan.review(target.readable(draft)) if plan.review else ()
+    return dataclasses.replace(draft, departures=tuple(dict.fromkeys(departures)))

@@ -1,11 +1,17 @@
 """Columns whose rows differ in length, such as sentences and recordings."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
+
+# Python offers it only for its own maps, and these are Arrow's.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def to_lists(rows: Sequence[Any], dtype: DTypeLike) -> pa.Array:
@@ -37,6 +43,12 @@ class Ragged:
             self._values[home][self._offsets[home][row] : self._offsets[home][row + 1]]
             for home, row in places
         ]
+
+    def read_ahead(self, positions: NDArray[np.int64]) -> None:
+        """Ask the system to fetch these rows from the disk, side by side and without waiting."""
+        for row in self.rows(positions):
+            slack = row.ctypes.data % mmap.PAGESIZE
+            _madvise(row.ctypes.data - slack, slack + row.nbytes, mmap.MADV_WILLNEED)
 
     def padded(self, positions: NDArray[np.int64], width: int) -> NDArray[Any]:
         """Return these rows as one array, with zeros on the right."""

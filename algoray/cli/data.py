@@ -59,11 +59,12 @@ def prepare(
     in_process
         Work in this process, without Ray.
     address
-        A running Ray cluster whose nodes all see the source and the data folder.
+        A running Ray cluster whose nodes all see the source and the data folder. For a bucket,
+        this machine does the work.
     """
     from algoray.cluster.preparing import on_ray_data
     from algoray.datasets import catalogue
-    from algoray.datasets.preparation import one_by_one
+    from algoray.datasets.preparation import Executor, one_by_one, side_by_side
 
     if dataset == "digits":
         print("digits is built in, and needs no preparation.")
@@ -77,14 +78,17 @@ def prepare(
         "tokenizer": tokenizer and storage.settle(tokenizer, "--tokenizer"),
     }
     location = storage.lasting(storage.settle(data_dir or default_data_dir(), "--data-dir"))
-    on_ray = functools.partial(on_ray_data, address, storage.is_remote(location))
+    # Only this machine is known to see the source, and Ray's head may offer it no CPUs.
+    parallel: Executor = (
+        side_by_side if storage.is_remote(location) else functools.partial(on_ray_data, address)
+    )
     prepared = catalogue.prepare_in(
         location,
         dataset,
         source and Path(storage.settle(str(source), "--source")),
         {name: value for name, value in given.items() if value is not None},
         overwrite=overwrite,
-        execute=one_by_one if in_process else on_ray,
+        execute=one_by_one if in_process else parallel,
     )
     print(f"{prepared.corpus} is ready in {location}: {catalogue.describe(prepared)}.")
     for departure in prepared.departures:

@@ -16,9 +16,12 @@ from algoray.cli import official_flags
 from algoray.cluster.connection import connected
 from algoray.cluster.preparing import on_ray_data
 from algoray.datasets import catalogue
+from algoray.datasets.cache import cache_folder
+from algoray.datasets.local_cache import corpora_of
+from algoray.datasets.official_folder import place_for_caches
 from algoray.datasets.preparation import one_by_one
 from algoray.launch.run import check_here, plan_trial, run_plan
-from algoray.runner.errors import NotPreparedError, UsageError
+from algoray.runner.errors import UsageError
 from algoray.runner.options import search_space
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.options.hyperparameters import Point
@@ -47,7 +50,8 @@ def submission_runner(arguments: Sequence[str]) -> None:
     parts = *filter(None, name.split("/")), f"{flags['workload']}_{flags['framework']}"
     location = storage.join(root, *parts)
     plans = [_plan(flags, ours, location, index, point) for index, point in _points(flags)]
-    _prepare_data(plans[0], flags)
+    data_dir = _prepare_data(plans[0], flags)
+    plans = [plan.changed(data_dir=data_dir) for plan in plans]
     check_here(plans[0])
     with ExitStack() as stack:
         if flags["set_pytorch_max_split_size"]:
@@ -143,27 +147,28 @@ def _metadata(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _prepare_data(plan: Plan, flags: dict[str, Any]) -> None:
-    """Make our cache inside a folder of official data, once; nothing is downloaded."""
-    config = plan.config
-    data_dir = Path(config.data_dir or "")
-    if config.synthetic or not data_dir.is_dir() or not any(data_dir.iterdir()):
-        return
-    try:
-        plan.facts.dataset.open(data_dir)
-    except NotPreparedError as error:
-        sources = {error.corpus: data_dir}
-    else:
-        sources = {}
-    if flags["imagenet_v2_data_dir"] and config.workload.startswith("imagenet"):
+def _prepare_data(plan: Plan, flags: dict[str, Any]) -> str | None:
+    """Make our cache of a folder of official data, once, and return the folder that holds it."""
+    config, corpora = plan.config, corpora_of(plan.facts.name)
+    official = Path(config.data_dir or "")
+    if config.synthetic or not corpora or not official.is_dir() or not any(official.iterdir()):
+        return config.data_dir
+    sources = {corpora[0]: official}
+    if flags["imagenet_v2_data_dir"] and "imagenet_v2" in corpora:
         sources["imagenet_v2"] = Path(storage.settle(flags["imagenet_v2_data_dir"], "It"))
+    if all(cache_folder(official, corpus).exists() for corpus in sources):
+        return config.data_dir
+    data_dir = place_for_caches(official, corpora)
     vocabulary = flags["librispeech_tokenizer_vocab_path"]
-    on_ray = functools.partial(on_ray_data, config.address, False)
+    execute: Any = (
+        one_by_one if config.in_process else functools.partial(on_ray_data, config.address)
+    )
     for corpus, source in sources.items():
-        print(f"Using {source} for {corpus}; it is prepared once.", file=sys.stderr)
-        own = corpus == "librispeech" and vocabulary
-        options = {"tokenizer": storage.settle(vocabulary, "It")} if own else {}
-        execute: Any = one_by_one if config.in_process else on_ray
-        catalogue.prepare_in(
-            str(data_dir), corpus, source, options, overwrite=False, execute=execute
-        )
+        if not cache_folder(data_dir, corpus).exists():
+            print(f"Preparing {corpus} from {source} once, in {data_dir}.", file=sys.stderr)
+            own = corpus == "librispeech" and vocabulary
+            options = {"tokenizer": storage.settle(vocabulary, "It")} if own else {}
+            catalogue.prepare_in(
+                str(data_dir), corpus, source, options, overwrite=False, execute=execute
+            )
+    return str(data_dir)

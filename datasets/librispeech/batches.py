@@ -46,13 +46,18 @@ class SpeechSource(RowSource):
     def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
         batch = {}
         for key, column in self._columns[split].items():
+            column.read_ahead(positions)
             batch[key] = column.padded(positions, self._widths[key])
             batch[f"{key}_length"] = column.lengths[positions]
         return batch
 
     def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        positions = order.whole_batch_positions(seed, index, share, self.examples("train"))
-        return self.read("train", positions)
+        size = self.examples("train")
+        batch = self.read("train", order.whole_batch_positions(seed, index, share, size))
+        # The disk fetches the next batch while this one is trained on.
+        following = order.whole_batch_positions(seed, index + 1, share, size)
+        self._columns["train"]["audio"].read_ahead(following)
+        return batch
 
 
 def _generated(split: Split, samples: int) -> pa.Table:

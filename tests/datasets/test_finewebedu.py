@@ -219,3 +219,13 @@ def test_the_real_sample_prepares_with_gpt2s_tokenizer(tmp_path):
         *whole, _cut_off = stream.split("<|endoftext|>")
         assert len(whole) > 5
         assert set(whole) <= texts
+
+
+def test_shards_are_reviewed_from_the_bucket(tmp_path, letters):
+    texts = [LETTERS * 50 + LETTERS[k % 26] * k for k in range(60)]
+    parquet.write_table(pa.table({"text": texts}), raw := tmp_path / "000.parquet")
+    (bucket := tmp_path / "bucket/finewebedu.cache").mkdir(parents=True)
+    request = raw, {"tokenizer": letters}
+    sent = prepare(preparing.CORPUS, tmp_path / "staging", *request, bucket=bucket.parent.as_uri())
+    assert sent.departures == prepare(preparing.CORPUS, tmp_path / "plain", *request).departures
+    assert not list((tmp_path / "staging").rglob("*.arrow"))

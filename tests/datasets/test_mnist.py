@@ -5,8 +5,12 @@ import gzip
 import hashlib
 import http.server
 import json
+import os
 import struct
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,7 +22,7 @@ from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
 from tests.launch import algoray
-from tests.shared_files import shared
+from tests.shared_files import ROOT, shared
 
 
 def write_idx(folder, train=600, test=100):
@@ -138,3 +142,58 @@ def test_the_real_data_prepares_on_ray_data_and_trains_on_two_workers(cluster, t
         )
         result = json.loads(algoray("run", "mnist", *flags.split(), *there).stdout)
         assert result["metrics"]["validation/accuracy"] > 0.7 and result["batch_size"] == 16
+
+
+def test_commands_that_start_together_wait_for_one_preparation(source, tmp_path):
+    counts = []
+
+    def execute(tasks):
+        counts.append(len(tasks))
+        return [task() for task in tasks]
+
+    def command(_):
+        return prepare(mnist.CORPUS, tmp_path / "data", source, execute=execute).fingerprint
+
+    with ThreadPoolExecutor() as array:
+        assert len(set(array.map(command, range(3)))) == 1
+    assert counts == [2]
+
+
+def test_a_bucket_gets_each_jobs_files_as_it_ends_and_the_manifest_last(source, tmp_path):
+    """A `file://` URI goes through pyarrow's file systems, as `s3://` and `gs://` do."""
+    (stored := tmp_path / "bucket/mnist.cache").mkdir(parents=True)
+    (stored / "left-over.arrow").touch()
+    staging, counts = tmp_path / "staging", []
+
+    def execute(tasks):
+        counts.append(len(tasks))
+        for task in tasks:
+            yield task()
+            assert not list(staging.rglob("*.arrow")) and not (stored / "manifest.json").exists()
+            if len(counts) == 1:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(mnist.CORPUS, staging, source, execute=execute, bucket=stored.parent.as_uri())
+    prepare(mnist.CORPUS, staging, source, execute=execute, bucket=stored.parent.as_uri())
+    assert counts == [2, 1] and not (stored / "left-over.arrow").exists()
+    plain = prepare(mnist.CORPUS, tmp_path / "plain", source)
+    assert mnist.Mnist().open(stored.parent).fingerprint == plain.fingerprint
+
+
+@pytest.mark.slow
+def test_a_read_only_official_folder_gets_its_cache_elsewhere(source, tmp_path):
+    # Permissions do not hold the superuser back, so that one gives up its capabilities.
+    unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.getuid() == 0)
+    flags = ["--framework=pytorch", "--workload=mnist", "--tuning_ruleset=self", "--in-process"]
+    flags += [f"--submission_path={ROOT}/tests/submissions/idle.py", "--max_global_steps=1"]
+    flags += [f"--data_dir={source}", f"--experiment_dir={tmp_path}/runs", "--experiment_name=a"]
+    command = [*unprivileged, sys.executable, "-m", "algoray", "submission-runner", *flags]
+    source.chmod(0o555)
+    try:
+        variables = {**os.environ, "ALGORAY_DATA_DIR": str(tmp_path / "own")}
+        subprocess.run([*command, "--torch_compile=false"], env=variables, check=True)
+    finally:
+        source.chmod(0o755)
+    assert list(tmp_path.glob("own/*/mnist.cache/manifest.json"))
+    assert list(tmp_path.glob("runs/a/*/trial_1/result.json"))
