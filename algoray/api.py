@@ -69,10 +69,10 @@ def trainable(
 
     It reports each evaluation's row, and at the end `status` and `time_to_target_s` as well.
     """
-    from algoray.launch.trainable import make_trainable
+    from algoray.launch.run import trainable_of
 
     given = _given(options, workload=workload, framework=framework, submission=submission)
-    return make_trainable(build_config(RunConfig, {"ruleset": "external", **given}))
+    return trainable_of(build_config(RunConfig, {"ruleset": "external", **given}))
 
 
 @contextmanager

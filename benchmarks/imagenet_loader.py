@@ -27,7 +27,7 @@ from algoray.datasets.preparation import prepare
 from algoray.runner.data import Share
 from algoray.runner.system.machine import local_cpus
 from algoray.trials.worker.loader_rates import batches_per_s
-from algoray.trials.worker.loaders import Loaders
+from algoray.trials.worker.loaders import BatchMaker, loaded
 from algoray.workloads.registry import find_facts
 
 
@@ -74,9 +74,8 @@ def official(tree: Path, batch_size: int, seconds: float, workers: int) -> Timin
 
 def ours(data_dir: Path, batch_size: int, seconds: float, workers: int) -> Timing:
     reopen = functools.partial(find_facts("imagenet_resnet").dataset.open, data_dir)
-    with Loaders(
-        reopen, reopen().fingerprint, 0, Share(batch_size), 0, workers, on_ray_data
-    ) as fed:
+    maker = BatchMaker(reopen, reopen().fingerprint, 0, Share(batch_size), 0)
+    with loaded(maker, workers, on_ray_data) as fed:
         return drain(fed, batch_size, workers, seconds)
 
 

@@ -1,4 +1,4 @@
-"""Our Ray Train backend: it seats the workers, and lets them find each other.
+"""Our Ray Train backend, and the function that Train runs on each worker.
 
 `JaxTrainer` hands co-located workers the same GPUs. The frameworks' own groups are made later, by
 the trainers, in the same way with Ray and without.
@@ -6,6 +6,7 @@ the trainers, in the same way with Ray and without.
 
 import os
 import signal
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +14,27 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from algoray.cluster.board import ClusterBoard
-from algoray.cluster.feed import on_ray_data
+from algoray.cluster.feed import on_ray_data, spare_cpus
+from algoray.runner.errors import WorkerLostError
+from algoray.runner.progress import Row
 from algoray.runner.system.peers import Invitation, Peers, Rendezvous
 from algoray.runner.trainer import RankInfo
-from algoray.trials.messages import Layout, Word
-from algoray.trials.worker.context import Job, WorkerContext, serve
+from algoray.trials.driver.monitor import TICK_S
+from algoray.trials.mailbox import Mailbox
+from algoray.trials.messages import Assignment, Layout
+from algoray.trials.worker.context import WorkerContext, serve
 
+# A report waits until Train's controller has taken the one before, which it does twice a second.
+_REPORT_EVERY_S = 2.0
 # What a worker's process keeps between Ray Train's calls.
-_orders = Word()
 _held: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Taken:
+    """Workers have taken the assignment; until then, news of a loss is about their forerunners."""
+
+    placement_group: Any
 
 
 def _open_rendezvous() -> Invitation:
@@ -31,11 +43,11 @@ def _open_rendezvous() -> Invitation:
 
 
 def _meet(invitation: Invitation, rank: int, workers: int) -> None:
+    peers = Peers.join(invitation, rank, workers) if rank else _held["rendezvous"].admit(workers)
+    context = _held["context"] = WorkerContext(Layout(), peers=peers, own_process=True)
     # This runs on the main thread, which the training function does not.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(_orders, "suspend", True))
-    _held["peers"] = (
-        Peers.join(invitation, rank, workers) if rank else _held["rendezvous"].admit(workers)
-    )
+    signal.signal(signal.SIGTERM, lambda *_: context.suspend())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 class _OwnGpus(Backend):
@@ -66,30 +78,44 @@ class MeshBackend(BackendConfig):
         return _NodesGpus if self.in_pytorch else _OwnGpus
 
 
-def work(job: Job, layout: Layout, attempt: str) -> None:
-    """The training function of every worker."""
-    train = ray.train.get_context()
-    granted = tuple(map(str, ray.get_gpu_ids()))
+def work(mailbox: Mailbox, address: str) -> None:
+    """Serve the driver's next attempt. Only a lost worker is raised, for Train to restart all."""
+    context: WorkerContext = _held["context"]
+    if (assignment := context.peers.decide(lambda: _await_assignment(mailbox, address))) is None:
+        return
+    train, granted = ray.train.get_context(), tuple(map(str, ray.get_gpu_ids()))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    if not layout.gpu:
+    if not assignment.layout.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Other trials may hold this node's GPUs.
-    rank_info = RankInfo(
+    context.layout, context.attempt = assignment.layout, assignment.attempt
+    context.mailbox, context.loaders, context.report = mailbox, on_ray_data, _Reporter(context)
+    context.spare_cpus = spare_cpus
+    context.node_id, context.gpu_ids = ray.get_runtime_context().get_node_id(), granted
+    context.rank_info = RankInfo(
         host=ray.util.get_node_ip_address(),
         local_rank=train.get_local_rank(),
         local_workers=train.get_local_world_size(),
         node_rank=train.get_node_rank(),
         gpu_index=visible.index(granted[0]) if granted else 0,
     )
-    context = WorkerContext(
-        layout,
-        ClusterBoard(),
-        attempt,
-        rank_info,
-        _held["peers"],
-        own_process=True,
-        gpu_ids=granted,
-        launch_loaders=on_ray_data,
-        orders=_orders,
-    )
-    context.report.node_id = ray.get_runtime_context().get_node_id()
-    serve(context, job)
+    if isinstance(failure := serve(context, assignment.job), WorkerLostError):
+        raise failure
+
+
+def _await_assignment(mailbox: Mailbox, address: str) -> Assignment | None:
+    while not (sent := mailbox.receive(f"{address}/workers")):
+        time.sleep(TICK_S)
+    mailbox.send(address, Taken(ray.util.get_current_placement_group()))
+    assignment: Assignment | None = sent[-1]
+    return assignment
+
+
+@dataclass
+class _Reporter:
+    context: WorkerContext
+    due: float = 0.0
+
+    def __call__(self, row: Row) -> None:
+        if self.context.peers.decide(lambda: time.monotonic() >= self.due):
+            ray.train.report(row)
+            self.due = time.monotonic() + _REPORT_EVERY_S

@@ -18,11 +18,11 @@ def watching(folder: Path, processes: Iterable[psutil.Process]) -> Iterator[None
     """Have the processes killed and the folder removed if this process dies within the block."""
     command = [sys.executable, "-P", __file__, str(folder), *(str(p.pid) for p in processes)]
     # In its own group, so that what kills the driver's group spares it.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as janitor:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as cleaner:
         try:
             yield
         finally:
-            janitor.kill()
+            cleaner.kill()
 
 
 def _main(folder: str, *pids: str) -> None:

@@ -19,14 +19,26 @@ import psutil
 
 import algoray
 from algoray.cluster import cleanup
-from algoray.cluster.logs import logs_to
 from algoray.runner.errors import UsageError
 from algoray.runner.system.environment import environment
 from algoray.runner.system.machine import local_cpus
-from algoray.runner.system.patches import patched
 
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
 _LONGEST_FOLDER = 30
+# Train would look for a dashboard for 12 s at the end of each trial; this is no URL to try.
+_NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "off://"}
+# Ray Train reads these in the process that calls `fit()`.
+_TRAIN_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.5,
+    # Freezes are for `Health` to judge; Train would take a long compilation for one.
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": 31_536_000,
+    # If the nodes that were free a moment ago are gone, the driver takes over the wait.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 20,
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": 0,
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": 0,
+    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": 0,
+    "RAY_TRAIN_METRICS_ENABLED": 0,
+}
 
 
 def is_local(address: str | None) -> bool:
@@ -37,7 +49,7 @@ def is_local(address: str | None) -> bool:
 
 @contextmanager
 def connected(address: str | None = None, log: Path | None = None) -> Iterator[None]:
-    """Be connected to Ray within the block; its chatter goes to the log, if one is given."""
+    """Be connected to Ray within the block; its messages go to the log, if one is given."""
     if "ray" not in sys.modules and importlib.util.find_spec("ray") is None:
         raise UsageError(
             "Ray is not installed. Install algoray's dependencies, or add --in-process."
@@ -46,8 +58,16 @@ def connected(address: str | None = None, log: Path | None = None) -> Iterator[N
         if is_local(address):
             stack.enter_context(private_ray(log))
         else:
-            stack.enter_context(logs_to(log))
-            stack.enter_context(_joined(address or os.environ.get("RAY_ADDRESS") or "auto"))
+            stack.enter_context(_joined(address or os.environ.get("RAY_ADDRESS") or "auto", log))
+        yield
+
+
+@contextmanager
+def _prepared(log: Path | None) -> Iterator[None]:
+    from algoray.cluster.logs import logs_to
+
+    unset = {name: value for name, value in _TRAIN_SETTINGS.items() if name not in os.environ}
+    with environment(unset), logs_to(log):
         yield
 
 
@@ -64,11 +84,12 @@ def _init(**options: Any) -> None:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, log: Path | None) -> Iterator[None]:
     import ray
 
     if ray.is_initialized():
-        yield
+        with _prepared(log):
+            yield
         return
     if "://" in address:
         raise UsageError(
@@ -76,17 +97,19 @@ def _joined(address: str) -> Iterator[None]:
             "of its nodes, or send the command with `ray job submit`."
         )
     _require_listener(address)
-    try:
-        _init(address=address)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise UsageError(
-            f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0]} Check the "
-            "address and RAY_AUTH_TOKEN, or leave --address and RAY_ADDRESS out for a local Ray."
-        ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with _prepared(log):
+        try:
+            _init(address=address)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise UsageError(
+                f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0]} Check the "
+                "address and RAY_AUTH_TOKEN, or leave --address and RAY_ADDRESS out for a local "
+                "Ray."
+            ) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _require_listener(address: str) -> None:
@@ -126,28 +149,22 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(environment(private_settings()))
-        stack.enter_context(logs_to(log))
-        import ray
-        from ray._private import ray_constants
+        stack.enter_context(_prepared(log))
+        from algoray.cluster.internals import kept_local
 
-        tokens = vars(ray._raylet)["AuthenticationTokenLoader"].instance()
-
-        # Both were read from the environment, which may have been before we set it.
-        stack.callback(
-            setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
-        )
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        tokens.reset_cache()
-        stack.callback(tokens.reset_cache)
-        stack.callback(_shut_down, ray, set(psutil.Process().children(recursive=True)))
-        # A head asks the clouds' metadata addresses where it is, unless its home has this file.
+        stack.enter_context(kept_local())
+        # Were its dashboard started after all, this file would keep it from the metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         here = str(Path(algoray.__file__).parents[1])
         path = {} if "site-packages" in here else {"PYTHONPATH": _on_path(here)}
-        for_workers = {"HOME": str(Path.home())}
+        for_workers, strangers = {"HOME": str(Path.home())}, set(psutil.Process().children())
+        started: set[psutil.Process] = set()
+        stack.callback(_shut_down, started)
         with (
-            environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), **path}),
-            _without_idlers(),
+            environment(
+                {**_NO_DASHBOARD, "HOME": folder, "PYTHONUSERBASE": site.getuserbase(), **path}
+            ),
+            _deaf_to_termination(),
         ):
             _init(
                 address="local",
@@ -157,47 +174,42 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
                 runtime_env={"env_vars": for_workers},
                 **resources,
             )
-        stack.enter_context(cleanup.watching(folder, _offspring(ray)))
+            started |= set(psutil.Process().children()) - strangers
+            stack.enter_context(cleanup.watching(folder, _offspring(started)))
         yield
 
 
 @contextmanager
-def _without_idlers() -> Iterator[None]:
-    """Leave out three processes that cost seconds to start, and for which Ray has no switch.
+def _deaf_to_termination() -> Iterator[None]:
+    """Have the processes that are started in the block inherit a mask against these signals.
 
-    They would report usage, scale the cluster, and pass on logs to the driver.
+    A scheduler signals all of a job at once, and Ray must live until there is a checkpoint.
     """
-    from ray._private.node import Node
-
-    with ExitStack() as stack:
-        for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
-            stack.enter_context(patched(Node, starter, lambda *_, **__: None))
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
         yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _on_path(folder: str) -> str:
     return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
 
 
-def _offspring(ray: Any) -> set[psutil.Process]:
-    """Return the processes that the private Ray's own have started."""
-    session = ray._private.worker._global_node
-    started = (
-        [info.process.pid for infos in session.all_processes.values() for info in infos]
-        if session
-        else []
-    )
-    ours = []
-    for pid in started:
+def _offspring(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(processes)
+    for process in processes:
         with suppress(psutil.Error):
-            ours += psutil.Process(pid).children(recursive=True)
-    return set(ours)
+            found.update(process.children(recursive=True))
+    return found
 
 
-def _shut_down(ray: Any, strangers: set[psutil.Process]) -> None:
+def _shut_down(started: set[psutil.Process]) -> None:
     """Stop the private Ray, and then whatever it started and left behind."""
-    ours = _offspring(ray)
+    import ray
+
+    ours = _offspring(started)
     ray.shutdown()
-    for process in ours - strangers:
+    for process in ours:
         with suppress(psutil.Error):
             process.kill()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import secrets
 import socket
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import ray
 
 from algoray.cluster import nodes
+from algoray.cluster.mailbox import on_node
 from algoray.cluster.train import OnRay
 from algoray.datasets import catalogue
 from algoray.runner import frameworks
@@ -23,9 +25,11 @@ from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trials import outcome
 from algoray.trials.driver import lock
-from algoray.trials.driver.console import Quiet
-from algoray.trials.driver.monitor import Monitor
+from algoray.trials.driver.layout import choose_layout
+from algoray.trials.driver.monitor import Monitor, View
+from algoray.trials.mailbox import MemoryMailbox
 from algoray.trials.messages import Layout
+from algoray.trials.run import run_job
 from algoray.trials.worker import preflight
 from algoray.trials.worker.context import WorkerContext
 
@@ -50,9 +54,7 @@ def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
     try:
         with storage.opened(out) as store:
             peers = Peers(rank=secrets.randbits(30))
-            preflight.check_storage(
-                WorkerContext(Layout(), OnRay().board, attempt, peers=peers), store
-            )
+            preflight.check_storage(WorkerContext(Layout(), attempt=attempt, peers=peers), store)
     except AlgorayError as error:
         found["storage"] = "not shared"
         found["complaints"].append(str(error))
@@ -85,13 +87,14 @@ def _measure(framework: Framework, context: WorkerContext) -> float:
     return 4 * _NUMBERS / min(spent_s) / 1e6
 
 
-def examine(options: Options) -> Findings:
+def examine(options: Options, view: View) -> Findings:
     """Check the connected cluster; `out` and `data_dir` must be settled."""
+    _start_a_worker(options, view)
     findings, alive = Findings(), nodes.alive()
     with lock.locked(storage.join(options.out, ".doctor")) as held:
         asked = [
             ray.remote(_examine)
-            .options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
+            .options(**on_node(node["NodeID"]))
             .remote(held.store.location, held.attempt, options.data_dir or "")
             for node in alive
         ]
@@ -109,7 +112,7 @@ def examine(options: Options) -> Findings:
     for framework, package in installed.items():
         everywhere = findings.nodes and all(package in node["versions"] for node in findings.nodes)
         if options.framework == framework or (everywhere and not options.framework):
-            _try_collective(findings, options.model_copy(update={"framework": framework}))
+            _try_collective(findings, options.model_copy(update={"framework": framework}), view)
     if not findings.collectives and not findings.failures:
         findings.failures.append("No framework is installed. Install the [jax] or [torch] extra.")
     return findings
@@ -133,35 +136,35 @@ def _take(findings: Findings, node: dict[str, Any], answer: Any) -> None:
     findings.nodes.append({"address": address, "cpus": int(resources.get("CPU", 0)), **found})
 
 
-def _widest_layout() -> Layout:
-    """Return a worker on every node that can train; two, if there is only one such node."""
-    resources = [node["Resources"] for node in nodes.alive()]
-    kind = "GPU" if any(each.get("GPU") for each in resources) else "CPU"
-    sizes = [int(each[kind]) for each in resources if each.get(kind, 0) >= 1]
-    per_node = (1,) * len(sizes) if len(sizes) > 1 else (min(sum(sizes), 2),)
-    return Layout(per_node, gpu=kind == "GPU")
+def _start_a_worker(options: Options, view: View) -> None:
+    """Have an autoscaler start a node, if the cluster has none that can train."""
+    if not any(node.cpus or node.gpus for node in nodes.present()):
+        layout = choose_layout(options.model_copy(update={"workers": 1}), nodes.possible(options))
+        nodes.Waiting(Monitor(MemoryMailbox(), "doctor", layout, options, view)).until_free()
 
 
-def _try_collective(findings: Findings, options: Options) -> None:
-    framework, layout, launcher = options.framework, _widest_layout(), OnRay()
+def _widest_layout(framework: Framework | None) -> Layout:
+    """Return workers on all GPUs; without any, one on each node, or two on the only one."""
+    present = nodes.present()
+    if gpus := sorted((node.gpus for node in present if node.gpus), reverse=True):
+        each = math.gcd(*gpus) if framework == "jax" else 1
+        return Layout(tuple(count // each for count in gpus), each, gpu=True)
+    cpus = [node.cpus for node in present if node.cpus]
+    return Layout((1,) * len(cpus) if len(cpus) > 1 else (min(sum(cpus), 2),))
+
+
+def _try_collective(findings: Findings, options: Options, view: View) -> None:
+    framework, layout = options.framework, _widest_layout(options.framework)
     assert framework, "chosen by the caller"
-    monitor = Monitor(launcher.board, secrets.token_hex(6), layout, Quiet())
-    deadline = time.monotonic() + 2 * _WAIT_S
-
-    def give_up() -> None:
-        if time.monotonic() > deadline:
-            raise AlgorayError(f"It has not finished after {2 * _WAIT_S:g} s.")
-
-    monitor.check = give_up
+    # The workers get fifteen times this to meet.
+    patient = options.model_copy(update={"wait_for_nodes": _WAIT_S, "frozen_after": 16})
     try:
-        patient = options.model_copy(update={"wait_for_nodes": _WAIT_S})
-        launcher.run(functools.partial(_measure, framework), patient, monitor)
+        speed = run_job(functools.partial(_measure, framework), OnRay(), layout, patient, view)
     except AlgorayError as error:
         findings.failures.append(
             f"The {framework} collective failed: {str(error).splitlines()[-1]} Open all ports "
             "between the nodes, and set NCCL_SOCKET_IFNAME where they have several interfaces."
         )
     else:
-        speed = monitor.reports[0].answer if layout.devices > 1 else None
+        speed = speed if layout.devices > 1 else None
         findings.collectives[framework] = {"layout": str(layout), "megabytes_per_s": speed}
-    launcher.board.clear(monitor.attempt)

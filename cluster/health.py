@@ -8,7 +8,9 @@ from typing import Any
 import psutil
 import ray
 
-from algoray.cluster import nodes
+from algoray.cluster import internals
+from algoray.cluster.mailbox import on_node
+from algoray.runner.control import Control
 from algoray.runner.errors import WorkerLostError
 from algoray.trials.driver.monitor import Monitor
 from algoray.trials.messages import WorkerStatus
@@ -16,10 +18,9 @@ from algoray.trials.messages import WorkerStatus
 _GLANCES = 20
 _AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _NODES_EVERY_S = 1.0
+_SILENT_S = 1.5
 # Long enough to install a submission's requirements.
 _START_S = 1200.0
-# On the clock; far more than any compilation takes.
-_STEP_S = 3600.0
 
 
 def _computes(pid: int) -> bool:
@@ -38,52 +39,47 @@ def _kill(pid: int) -> None:
         psutil.Process(pid).kill()
 
 
-def _on_node_of(report: WorkerStatus, function: Callable[[int], Any]) -> Any:
-    there: Any = {"num_cpus": 0, "label_selector": {"ray.io/node-id": report.node_id}}
-    return ray.remote(function).options(**there).remote(report.pid)
+def _on_node_of(status: WorkerStatus, function: Callable[[int], Any]) -> Any:
+    return ray.remote(function).options(**on_node(status.node_id)).remote(status.pid)
 
 
 class Health:
     """Workers report from a thread, which code that holds Python's lock can silence for long."""
 
-    def __init__(self, monitor: Monitor, frozen_after_s: float) -> None:
-        self._watch = monitor
-        self._limit_s = frozen_after_s
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._limit_s = monitor.options.frozen_after
         self._excused = [0.0] * monitor.layout.workers
         self._looks: dict[int, tuple[Any, float]] = {}
         self._nodes_checked = 0.0
-        self._step, self._step_began_s = -1, 0.0
         self._began = time.monotonic()
 
     def check(self) -> None:
-        monitor, now = self._watch, time.monotonic()
-        for rank, report in enumerate(monitor.reports):
+        monitor, now = self._monitor, time.monotonic()
+        for rank, status in enumerate(monitor.statuses):
             silent_s = now - max(monitor.heard[rank], self._excused[rank])
-            if not report.beats and now - self._began > _START_S:
+            if not status.pid and now - self._began > _START_S:
                 raise WorkerLostError(f"Worker {rank} has not started within {_START_S:g} s.")
-            if report.beats and not report.done and silent_s > self._limit_s:
+            if status.pid and not status.done and silent_s > self._limit_s:
                 self._look(rank, now)
             else:
                 self._looks.pop(rank, None)
-        self._check_progress(monitor.reports[0])
         if now - self._nodes_checked > _NODES_EVERY_S:
             self._nodes_checked = now
-            if not monitor.word.suspend and nodes.draining() & {r.node_id for r in monitor.reports}:
-                monitor.word.suspend = monitor.draining = True
+            if internals.draining_nodes() & {status.node_id for status in monitor.statuses}:
+                monitor.steer(Control(suspend=True))
 
-    def _check_progress(self, leader: WorkerStatus) -> None:
-        """Notice a step that hangs, as in a collective, while its process goes on reporting."""
-        if leader.step != self._step:
-            self._step, self._step_began_s = leader.step, leader.clock_s
-        elif leader.clock_s - self._step_began_s > (limit_s := max(_STEP_S, self._limit_s)):
-            raise WorkerLostError(
-                f"Step {leader.step} has hung for {limit_s:g} s (--frozen-after)."
-            )
+    def kill_silent(self) -> None:
+        """End the workers that could not hear an abort, and would hold their GPUs for ever."""
+        monitor = self._monitor
+        for status, heard in zip(monitor.statuses, monitor.heard, strict=True):
+            if status.pid and not status.done and time.monotonic() - heard > _SILENT_S:
+                ray.wait([_on_node_of(status, _kill)], timeout=5)
 
     def _look(self, rank: int, now: float) -> None:
-        report = self._watch.reports[rank]
+        status = self._monitor.statuses[rank]
         if rank not in self._looks:
-            self._looks[rank] = _on_node_of(report, _computes), now
+            self._looks[rank] = _on_node_of(status, _computes), now
         look, asked = self._looks[rank]
         ready, _ = ray.wait([look], timeout=0)
         if not ready and now - asked < max(self._limit_s, 20):
@@ -93,10 +89,8 @@ class Health:
         except ray.exceptions.RayError:
             busy = False
         if not busy:
-            if ready:  # A stopped process would hold its GPU for ever.
-                ray.wait([_on_node_of(report, _kill)], timeout=10)
             raise WorkerLostError(
-                f"Worker {rank} on {report.host} is frozen or cut off: it has been silent for over "
+                f"Worker {rank} on {status.host} is frozen or cut off: it has been silent for over "
                 f"{self._limit_s:g} s (--frozen-after)."
             )
         self._excused[rank] = now

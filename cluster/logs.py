@@ -3,47 +3,36 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
+# Each of these gives its logger a console handler when it is first imported.
+import ray.data
+import ray.train  # noqa: F401
+
+from algoray.cluster import internals
 from algoray.runner.system.patches import patched
 
-_call_handlers = logging.Logger.callHandlers
+
+class _File(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if Path(self.baseFilename).parent.exists():  # A trial that never began has no folder left.
+            super().emit(record)
 
 
 @contextmanager
 def logs_to(log: Path | None) -> Iterator[None]:
-    """Send what Ray logs to a file, or nowhere; within such a block, a further one does nothing.
-
-    Each of Ray's libraries sets up handlers of its own whenever it is first imported, so the
-    records are taken before they reach any.
-    """
-    if logging.Logger.callHandlers is not _call_handlers:
-        yield
-        return
-    handler = logging.FileHandler(log, delay=True) if log else logging.NullHandler()
+    """Send what Ray logs to a file, or nowhere."""
+    handler = _File(log, delay=True) if log else logging.NullHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
-
-    def divert(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if record.name.partition(".")[0] != "ray":
-            _call_handlers(logger, record)
-            return
-        with suppress(OSError):
-            handler.handle(record)
-
-    from ray._private import worker
-
     with (
         closing(handler),
-        patched(logging.Logger, "callHandlers", divert),
-        patched(worker, "print_to_stdstream", _log_notice),
+        internals.notices_logged(),
         warnings.catch_warnings(),
+        ExitStack() as stack,
     ):
         warnings.filterwarnings("ignore", module=r"ray(\..*)?$")
+        for name in ("ray", "ray.data", "ray.train"):
+            stack.enter_context(patched(logging.getLogger(name), "handlers", [handler]))
+            stack.enter_context(patched(logging.getLogger(name), "propagate", False))
         yield
-
-
-def _log_notice(notice: dict[str, Any], ignore_prefix: bool = False) -> None:
-    """Take what the cluster sends, such as word of a dead worker, which Ray would print."""
-    logging.getLogger("ray").warning("\n".join(notice["lines"]))

@@ -1,16 +1,20 @@
-"""What a cluster has or may get, and reserving a trial's share of it."""
+"""What a cluster has or may get, and waiting until it has room for a trial."""
 
+import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup
+import ray.train
 
+from algoray.cluster import internals
 from algoray.runner.errors import UsageError
-from algoray.runner.options.config import QUEUE_S, WAIT_S
-from algoray.trials.driver.layout import Node
+from algoray.runner.facts import OFFICIAL_GPUS
+from algoray.runner.options.config import QUEUE_S, WAIT_S, Options
+from algoray.runner.options.user_files import read_document
+from algoray.trials.driver.layout import Node, has_gpus_of
 from algoray.trials.driver.monitor import TICK_S, Monitor
 from algoray.trials.messages import Layout
 
@@ -26,69 +30,101 @@ def _node(resources: Mapping[str, float]) -> Node:
     )
 
 
-def draining() -> set[str]:
-    return set(ray._private.state.state.get_draining_nodes())
-
-
 def alive() -> list[dict[str, Any]]:
-    leaving = draining()
+    leaving = internals.draining_nodes()
     return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
 
 
+def present() -> list[Node]:
+    return [_node(node["Resources"]) for node in alive()]
+
+
 def _promised() -> list[Node]:
-    """Return all nodes that an autoscaler may start; none on a fixed cluster."""
-    config = ray._private.state.state.get_cluster_config()
-    # A fixed cluster describes each node that it has ever had as a group of its own.
-    groups = [g for g in (config.node_group_configs if config else ()) if g.name[:5] != "node_"]
-    counts = [_MOST_NODES if g.max_count < 0 else min(g.max_count, _MOST_NODES) for g in groups]
-    return [_node(g.resources) for g, n in zip(groups, counts, strict=True) for _ in range(n)]
+    """Return the workers that Ray's cluster launcher may start; it leaves its file on the head."""
+    path = Path("~/ray_bootstrap_config.yaml").expanduser()
+    launcher = read_document(path, "cluster file") if path.exists() else {}
+    most = launcher.get("max_workers", _MOST_NODES)
+    return [
+        _node(kind.get("resources", {}))
+        for kind in launcher.get("available_node_types", {}).values()
+        for _ in range(min(kind.get("max_workers", most), most, _MOST_NODES))
+    ]
 
 
-def possible() -> list[Node]:
-    """Return the cluster's nodes, or those that it may grow to."""
-    present = [_node(node["Resources"]) for node in alive()]
-    return max(
-        present, _promised(), key=lambda ns: (sum(n.gpus for n in ns), sum(n.cpus for n in ns))
-    )
+def possible(options: Options) -> list[Node]:
+    """Return the cluster's nodes, or those that it may grow to.
 
-
-def per_worker(layout: Layout) -> dict[str, float]:
-    """Return what each worker holds; on GPUs, the CPUs are left to the loaders."""
-    return {"CPU": 0, "GPU": layout.devices_per_worker} if layout.gpu else {"CPU": 1}
-
-
-def _bundle(layout: Layout, workers: int) -> dict[str, float]:
-    bundle = {name: amount * workers for name, amount in per_worker(layout).items() if amount}
-    if wanted := layout.accelerator:
-        kinds = {node.accelerator or "" for node in possible()}
-        kind = min(
-            (kind for kind in kinds if wanted.lower() in kind.lower()), key=len, default=wanted
+    Ray does not say what other autoscalers may start. Where there is a sign of one, room for two
+    more trials is assumed, so that a sweep keeps asking for nodes for as long as they come.
+    """
+    here = present()
+    if promised := _promised():
+        return max(
+            here, promised, key=lambda ns: (sum(n.gpus for n in ns), sum(n.cpus for n in ns))
         )
-        bundle[_ACCELERATOR + kind] = 0.001
-    return bundle
+    workers = [node for node in here if node.cpus or node.gpus]
+    # KubeRay sets the variable in the pods of a cluster that it scales.
+    if workers and not (options.wait_for_nodes or "RAY_CLOUD_INSTANCE_ID" in os.environ):
+        return here
+    wants_gpus = options.device == "gpu" or options.gpus_per_node or options.accelerator
+    like = [node for node in workers if has_gpus_of(node, options.accelerator)]
+    if not like and options.device != "cpu" and (wants_gpus or not workers):
+        like = [Node(48, options.gpus_per_node or OFFICIAL_GPUS, options.accelerator)]
+    largest = max(like or workers or [Node(options.workers or 1)], key=lambda n: (n.gpus, n.cpus))
+    return here + [largest] * 2 * (options.nodes or 1)
 
 
-@contextmanager
-def reserved(monitor: Monitor, wait_s: float | None) -> Iterator[PlacementGroup]:
-    """Hold a bundle on each of the layout's nodes; they are freed if this process dies."""
-    layout, limit_s = monitor.layout, wait_s or WAIT_S
-    bundles = [_bundle(layout, workers) for workers in layout.per_node]
-    group = ray.util.placement_group(bundles, "STRICT_SPREAD")
-    try:
-        start, next_word_s = time.monotonic(), 5.0
-        while not group.wait(5 * TICK_S):
-            monitor.tick()
-            waited_s, free = time.monotonic() - start, ray.available_resources()
-            state = f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free"
-            if waited_s > limit_s:
-                raise UsageError(
-                    f"Waited {limit_s:g} s for {layout}, and {state}. Free or add nodes, ask for "
-                    "fewer, or raise --wait-for-nodes."
-                )
-            if waited_s > next_word_s:
-                limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
-                monitor.view.say(f"Waiting{limit} for {layout}; {state}.")
-                next_word_s = 2 * next_word_s + 60
-        yield group
-    finally:
-        ray.util.remove_placement_group(group)
+def _per_worker(layout: Layout, options: Options) -> dict[str, float]:
+    """Return what each worker holds; on GPUs, the CPUs are left to the loaders."""
+    held: dict[str, float] = {"GPU": layout.devices_per_worker} if layout.gpu else {"CPU": 1}
+    if wanted := layout.accelerator:
+        kinds = [n.accelerator or wanted for n in possible(options) if has_gpus_of(n, wanted)]
+        held[_ACCELERATOR + min(kinds, key=len, default=wanted)] = 0.001
+    return held
+
+
+class Waiting:
+    """One attempt's wait for nodes. Train's own wait can be neither limited nor interrupted."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._limit_s = monitor.options.wait_for_nodes or WAIT_S
+        self._began, self._next_word_s = time.monotonic(), 5.0
+
+    def until_free(self) -> Any:
+        """Return Train's `ScalingConfig` once the layout fits; asking makes an autoscaler act."""
+        layout = self._monitor.layout
+        each = _per_worker(layout, self._monitor.options)
+        bundles = [{name: n * amount for name, amount in each.items()} for n in layout.per_node]
+        group = ray.util.placement_group(bundles, "STRICT_SPREAD")
+        try:
+            while not group.wait(5 * TICK_S):
+                self._go_on_waiting()
+            found = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        finally:
+            ray.util.remove_placement_group(group)
+        where: dict[str, Any] = {"placement_strategy": "STRICT_PACK"}
+        if len(bundles) > 1 and len(bundles) == layout.workers:
+            where = {"placement_strategy": "STRICT_SPREAD"}
+        elif len(bundles) > 1:
+            # Train has a bundle for each worker, so only naming nodes can say "four on each".
+            ids = [found[node] for node, n in enumerate(layout.per_node) for _ in range(n)]
+            where = {"label_selector": [{"ray.io/node-id": node_id} for node_id in ids]}
+        return ray.train.ScalingConfig(
+            num_workers=layout.workers, use_gpu=layout.gpu, resources_per_worker=each, **where
+        )
+
+    def _go_on_waiting(self) -> None:
+        monitor, limit_s = self._monitor, self._limit_s
+        monitor.tick()
+        waited_s, free = time.monotonic() - self._began, ray.available_resources()
+        state = f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free"
+        if waited_s > limit_s:
+            raise UsageError(
+                f"Waited {limit_s:g} s for {monitor.layout}, and {state}. Free or add nodes, ask "
+                "for fewer, or raise --wait-for-nodes."
+            )
+        if waited_s > self._next_word_s:
+            limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
+            monitor.view.say(f"Waiting{limit} for {monitor.layout}; {state}.")
+            self._next_word_s = 2 * self._next_word_s + 60

@@ -37,6 +37,10 @@ class WorkerLostError(AlgorayError):
     """A worker went away through no fault of the submission, so a restart may succeed."""
 
 
+class HungError(WorkerLostError):
+    """A trial made no progress within the limit of its phase."""
+
+
 class SuspendedError(AlgorayError):
     """A trial was asked to stop early, and can be resumed."""
 

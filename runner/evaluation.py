@@ -1,6 +1,6 @@
 """Measuring a model on whole splits, each example once, at any number of workers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ class Evaluator:
     share: Share
     peers: Peers
     seed: int
+    # Called before each batch, which tells a long evaluation from a hung one.
+    on_batch: Callable[[], None] = lambda: None
 
     def __call__(self, state: State, splits: Iterable[Split]) -> Row:
         """Return the splits' metrics under their column names, the same on every rank."""
@@ -36,6 +38,7 @@ class Evaluator:
     def _tallies(self, predict: Predictor, split: Split) -> list[Any]:
         tallies, pending = [], []
         for batch in self.source.eval_batches(split, self.seed, self.share):
+            self.on_batch()
             # The devices work on this batch while the host tallies the one before.
             pending.append((predict(batch), batch))
             if len(pending) > 1:

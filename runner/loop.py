@@ -80,7 +80,7 @@ class Loop:
         self.learner.eval_results[:] = map(_pair, progress.evaluations)
         if progress.evaluations:
             self._last_eval_unix_s = self.peers.decide(time.time)
-        if progress.ending == "pruned":
+        if progress.ending in ("pruned", "gave_up"):
             # Its sweep wants it after all, with the evaluation that pruning may have spared it.
             self._show_train_state()
             self._halt(None)

@@ -3,23 +3,24 @@
 import functools
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from algoray.launch.run import plan_trial
+from algoray.runner.control import Control
 from algoray.runner.errors import WorkerLostError
 from algoray.runner.options.config import RunConfig, build_config
-from algoray.runner.system.files import write_atomically
 from algoray.runner.system.peers import Peers, Rendezvous
 from algoray.runner.trainer import RankInfo
-from algoray.trials.driver import folder, interrupts, lock
 from algoray.trials.driver.layout import Node
-from algoray.trials.run import lay_out, supervise
+from algoray.trials.run import run_trial
 from algoray.trials.worker.context import WorkerContext, serve
 
 _PRELOADED = [
@@ -36,36 +37,37 @@ _PRELOADED = [
 ]
 
 
-class FileBoard:
+class FileMailbox:
     def __init__(self, path):
         self.path = Path(path)
 
-    def post(self, key, text):
-        write_atomically(self.path / key.replace("/", "-"), text, durable=False)
+    def send(self, address, message):
+        name = f"{address.replace('/', '-')}@{time.time_ns()}.{os.getpid()}"
+        (self.path / f".{name}").write_bytes(pickle.dumps(message))
+        (self.path / f".{name}").rename(self.path / name)
 
-    def read(self, key):
-        path = self.path / key.replace("/", "-")
-        return path.read_text() if path.exists() else None
+    def receive(self, address):
+        files = sorted(self.path.glob(f"{address.replace('/', '-')}@*"))
+        messages = [pickle.loads(file.read_bytes()) for file in files]
+        for file in files:
+            file.unlink()
+        return messages
 
-    def clear(self, prefix):
-        for path in self.path.glob(f"{prefix}*"):
-            path.unlink()
 
-
-def _work(job, layout, board, attempt, rank, mailbox, variables):
+def _work(job, layout, mailbox, attempt, rank, invitations, variables):
     os.environ.clear()
     # Compiling is most of a short trial's time.
     os.environ.update({"XLA_FLAGS": "--xla_backend_optimization_level=0", **variables})
     if rank == 0:
         rendezvous = Rendezvous("127.0.0.1")
         for _ in range(layout.workers - 1):
-            mailbox.put(rendezvous.invitation)
+            invitations.put(rendezvous.invitation)
         peers = rendezvous.admit(layout.workers)
     else:
-        peers = Peers.join(mailbox.get(), rank, layout.workers)
+        peers = Peers.join(invitations.get(), rank, layout.workers)
     rank_info = RankInfo(local_rank=rank, local_workers=layout.workers)
-    context = WorkerContext(layout, board, attempt, rank_info, peers, own_process=True)
-    signal.signal(signal.SIGTERM, lambda *_: setattr(context.orders, "suspend", True))
+    context = WorkerContext(layout, mailbox, attempt, rank_info, peers, own_process=True)
+    signal.signal(signal.SIGTERM, lambda *_: context.suspend())
     serve(context, job)
     os._exit(0)
 
@@ -81,16 +83,19 @@ class Processes:
     """A launcher of child processes."""
 
     def __init__(self, scratch):
-        self.board = FileBoard(scratch)
+        self.mailbox = FileMailbox(scratch)
 
-    def nodes(self):
+    def release(self):
+        pass
+
+    def nodes(self, options):
         return [Node(cpus=8)]
 
-    def run(self, job, options, monitor):
-        mailbox = _context().SimpleQueue()
-        common = job, monitor.layout, self.board, monitor.attempt
+    def run(self, job, monitor):
+        invitations = _context().SimpleQueue()
+        common = job, monitor.layout, self.mailbox, monitor.attempt
         workers = [
-            _context().Process(target=_work, args=(*common, rank, mailbox, dict(os.environ)))
+            _context().Process(target=_work, args=(*common, rank, invitations, dict(os.environ)))
             for rank in range(monitor.layout.workers)
         ]
         for worker in workers:
@@ -119,8 +124,8 @@ class Transcript:
     def say(self, text):
         self.said.append(text)
 
-    def follow(self, report, word):
-        pass
+    def follow(self, news):
+        return Control()
 
 
 def train(workload, framework, out, workers=1, view=None, **options):
@@ -128,17 +133,8 @@ def train(workload, framework, out, workers=1, view=None, **options):
     defaults = {"seed": 1, "device": "cpu", "max_restarts": 0}
     given = {"workload": workload, "framework": framework, "out": out, "workers": workers}
     plan = plan_trial(build_config(RunConfig, defaults | given | options))
-    scratch = tempfile.mkdtemp()
-    try:
-        with lock.locked(plan.folder) as held, interrupts.caught() as signals:
-            plan, finished = folder.admit(plan, held.store)
-            launcher = Processes(scratch)
-            layout = lay_out(plan, launcher.nodes())
-            return finished or supervise(
-                plan, held, launcher, layout, view or Transcript(), signals
-            )
-    finally:
-        shutil.rmtree(scratch)
+    with tempfile.TemporaryDirectory() as scratch:
+        return run_trial(plan, lambda *_: nullcontext(Processes(scratch)), view or Transcript())
 
 
 def steps(count):

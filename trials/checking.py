@@ -4,18 +4,17 @@ import math
 import os
 import shutil
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.records.result import RESULT, Result
-from algoray.trials.driver import folder, lock
 from algoray.trials.driver.console import Quiet
-from algoray.trials.driver.interrupts import Interrupts
 from algoray.trials.in_process import InProcess
 from algoray.trials.messages import Plan
-from algoray.trials.run import lay_out, supervise
+from algoray.trials.run import run_trial
 
 # With no period to speak of, only the first step and the last are evaluated.
 SETTINGS = {
@@ -49,11 +48,7 @@ def keep_quiet() -> None:
 
 
 def _run(plan: Plan) -> Result:
-    launcher = InProcess(plan.framework)
-    with lock.locked(plan.folder) as held:
-        plan, _ = folder.admit(plan, held.store)
-        layout = lay_out(plan, launcher.nodes())
-        return supervise(plan, held, launcher, layout, Quiet(), Interrupts())
+    return run_trial(plan, lambda *_: nullcontext(InProcess()), Quiet())
 
 
 def check_workload(plan: Plan) -> Verdict:

@@ -1,112 +1,29 @@
-"""What a trial's workers and their supervisor tell each other, by way of a shared board."""
+"""All that passes between a command's processes, as frozen values. `Control` is the loop's own."""
 
-import json
 import math
 import secrets
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 from algoray import __version__
 from algoray.algorithms import registry as algorithms
 from algoray.compat.bundle import Bundle
 from algoray.compat.traits import Traits, plain_batch_size
-from algoray.runner import errors
+from algoray.runner.errors import AlgorayError
 from algoray.runner.facts import Facts, Framework, budget_s
 from algoray.runner.loop import Schedule
 from algoray.runner.options.config import RunConfig
+from algoray.runner.progress import Row
 from algoray.runner.records.calibration import Calibration
+from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
 from algoray.workloads.registry import find_facts
 
-_KINDS: dict[str, type[errors.AlgorayError]] = {
-    kind.__name__: kind
-    for kind in (
-        errors.UsageError,
-        errors.StorageError,
-        errors.SuspendedError,
-        errors.WorkerLostError,
-        errors.TrialError,
-    )
-}
-
-
-class Board(Protocol):
-    """Small texts by key, seen by all processes of a command."""
-
-    def post(self, key: str, text: str) -> None: ...
-    def read(self, key: str) -> str | None: ...
-    def clear(self, prefix: str) -> None: ...
-
-
-class MemoryBoard:
-    """The board of a command that is one process."""
-
-    def __init__(self) -> None:
-        self._texts: dict[str, str] = {}
-
-    def post(self, key: str, text: str) -> None:
-        self._texts[key] = text
-
-    def read(self, key: str) -> str | None:
-        return self._texts.get(key)
-
-    def clear(self, prefix: str) -> None:
-        self._texts = {k: text for k, text in self._texts.items() if not k.startswith(prefix)}
-
-
-@dataclass
-class WorkerStatus:
-    """One worker's latest word."""
-
-    host: str = ""
-    node_id: str = ""
-    pid: int = 0
-    beats: int = 0
-    training: bool = False
-    done: bool = False
-    step: int = 0
-    clock_s: float = 0.0
-    # The clock at the newest checkpoint, which no restart can undo.
-    saved_s: float = 0.0
-    evaluation: dict[str, float] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    # The newest of the lines that the submission has printed, and the count of all.
-    printed: list[str] = field(default_factory=list)
-    lines_printed: int = 0
-    # The error's kind, its message, and when it happened.
-    failure: tuple[str, str, float] | None = None
-    answer: Any = None
-
-    def dumps(self) -> str:
-        return json.dumps(vars(self))
-
-    @classmethod
-    def loads(cls, text: str | None) -> "WorkerStatus":
-        return cls(**json.loads(text)) if text else cls()
-
-    def fail(self, error: errors.AlgorayError, unix_s: float) -> None:
-        kind = next(name for name, known in _KINDS.items() if isinstance(error, known))
-        self.failure = self.failure or (kind, str(error), unix_s)
-
-    def error(self) -> errors.AlgorayError | None:
-        return _KINDS[self.failure[0]](self.failure[1]) if self.failure else None
-
-
-@dataclass
-class Word:
-    """The supervisor's word to all workers."""
-
-    bound_s: float = float("inf")
-    suspend: bool = False
-    abort: bool = False
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def loads(cls, text: str | None) -> "Word":
-        return cls(**json.loads(text)) if text else cls()
+Phase: TypeAlias = Literal[
+    "starting", "opening the data", "setting up", "compiling", "training", "evaluating", "saving"
+]
+MEASURING_SEED = 2**62 + 1
 
 
 @dataclass(frozen=True)
@@ -188,6 +105,16 @@ class Plan:
         return replace(facts, step_hint=config.step_hint) if config.step_hint else facts
 
     @property
+    def target(self) -> dict[str, Any]:
+        """The validation target, as records hold it."""
+        target = self.facts.target
+        return {
+            "metric": f"validation/{target.metric}",
+            "value": target.validation,
+            "higher_is_better": target.higher_is_better,
+        }
+
+    @property
     def time_scale(self) -> float | None:
         """What a real second counts as; None for raw seconds, and until `auto` is settled."""
         if self.config.time_scale == "auto":
@@ -231,6 +158,25 @@ class Plan:
     def changed(self, **options: Any) -> "Plan":
         return replace(self, config=self.config.model_copy(update=options))
 
+    def baseline(self) -> "Plan":
+        """Return the plan of NAdamW, which set the official pace, on the same data and devices."""
+        usual = (
+            "submission",
+            "ruleset",
+            "hparams",
+            "jax_style",
+            "shard",
+            "batch_size",
+            "eval_batch_size",
+            "step_hint",
+            "compile_cache",
+        )
+        plain = {name: RunConfig.model_fields[name].default for name in usual}
+        # The seed is no trial's, in all likelihood, so that measuring warms no trial's pages.
+        return replace(self, entry=Entry("nadamw"), companions={}).changed(
+            **plain, seed=MEASURING_SEED
+        )
+
     def fit_batch(self, asked: int) -> int:
         """Return the batch size to use where the submission asks for this one."""
         return min(asked, self.facts.batch_size) if self.config.size == "tiny" else asked
@@ -244,3 +190,75 @@ class Plan:
             return self.fit_batch(algorithms.batch_size(self.entry.name, workload))
         asked = plain_batch_size(bundle, workload)
         return asked and self.fit_batch(asked)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """From the driver to a new group of workers: the attempt that they are to serve."""
+
+    job: Callable[[Any], Any]
+    layout: Layout
+    attempt: str
+
+
+def worker_address(attempt: str, rank: int) -> str:
+    """Return where the driver sends a worker's controls; statuses go to the attempt's name."""
+    return f"{attempt}/{rank}"
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """From each worker to the driver, four times a second."""
+
+    rank: int = 0
+    host: str = ""
+    node_id: str = ""
+    # 0 until the worker has been heard.
+    pid: int = 0
+    unix_s: float = 0.0
+    phase: Phase = "starting"
+    phases_entered: int = 0
+    # The innermost calls of a worker that has not moved on since its last status.
+    stack: str = ""
+    # Whether the loop has begun, so that a suspension gives a checkpoint.
+    training: bool = False
+    step: int = 0
+    clock_s: float = 0.0
+    past_budget: bool = False
+    # The step and the clock at the newest checkpoint, which no restart can undo.
+    saved_step: int = 0
+    saved_s: float = 0.0
+    evaluation: Row = field(default_factory=dict)
+    # Each of these is sent once in an attempt.
+    new_evaluations: tuple[Row, ...] = ()
+    new_lines: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    done: bool = False
+    failure: AlgorayError | None = None
+    answer: Any = None
+
+    @property
+    def activity(self) -> tuple[int, int, int]:
+        """Changes whenever the worker gets on with its work."""
+        return self.pid, self.phases_entered, self.step
+
+    @property
+    def place(self) -> str:
+        return f"{self.phase} at step {self.step}" + f", in {self.stack}" * bool(self.stack)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """From a sweep's trial to its scheduler: a line for the console."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """From a sweep's trial to its scheduler; with neither result nor error, it was suspended."""
+
+    result: Result | None = None
+    error: str | None = None
+    # Whether a Tune scheduler suspended it, and may want it again.
+    paused: bool = False

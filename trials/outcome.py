@@ -17,7 +17,7 @@ from algoray.runner.records.result import Result
 from algoray.trials import departures
 from algoray.trials.messages import Plan
 
-_STATUS = {
+_STATUS: dict[str | None, Any] = {
     None: "failed",
     "diverged": "diverged",
     **dict.fromkeys(("pruned", "scheduler", "gave_up"), "pruned"),
@@ -34,21 +34,17 @@ def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
 
 def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
     """Return the result; a trial without an ending has failed."""
-    schedule, target = plan.schedule, plan.facts.target
+    schedule = plan.schedule
     hit = schedule.first_hit(progress.evaluations)
     found = dict.fromkeys([*progress.departures, *departures.of_plan(plan)])
     return Result(
-        status="reached" if hit and progress.ending else _STATUS.get(progress.ending, "missed"),  # type: ignore[arg-type]
+        status="reached" if hit and progress.ending else _STATUS.get(progress.ending, "missed"),
         ended_by=progress.ending or "error",
         workload=plan.config.workload,
         framework=plan.framework,
         submission=plan.name,
         folder=plan.folder,
-        target={
-            "metric": f"validation/{target.metric}",
-            "value": target.validation,
-            "higher_is_better": target.higher_is_better,
-        },
+        target=plan.target,
         budget_s=schedule.budget_s,
         time_to_target_s=hit["score"] if hit else None,
         steps_to_target=int(hit["global_step"]) if hit else None,

@@ -1,125 +1,81 @@
-"""Seeing a trial through: attempts, restarts, interruptions, and the record of a failure."""
+"""The one way to run a trial: lock its folder, admit it, supervise its attempts, record its end."""
 
 import functools
+import secrets
+import socket
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 from algoray.runner.checkpoint.checkpoints import saved_progress
+from algoray.runner.control import Control
 from algoray.runner.errors import (
     AlgorayError,
+    HungError,
     StorageError,
     SuspendedError,
     TrialError,
-    UsageError,
     WorkerLostError,
 )
+from algoray.runner.options.config import Options
 from algoray.runner.progress import Ending
+from algoray.runner.records import liveness
+from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
 from algoray.runner.wording import counted
 from algoray.trials import outcome, stored
-from algoray.trials.driver import lock
-from algoray.trials.driver.interrupts import Interrupted, Interrupts
-from algoray.trials.driver.layout import Node, choose_layout
+from algoray.trials.driver import folder, lock
+from algoray.trials.driver.interrupts import Interrupted, Interrupts, caught
+from algoray.trials.driver.layout import lay_out, lay_out_again
 from algoray.trials.driver.monitor import Launcher, Monitor, View
-from algoray.trials.messages import Layout, Plan
-from algoray.trials.requirements import check_batch
+from algoray.trials.messages import Layout, Plan, WorkerStatus
 from algoray.trials.worker import attempt
+from algoray.trials.worker.context import Job
+
+# Gives the launcher, once it is clear that there is something to run; the store is the trial's.
+Connect: TypeAlias = Callable[[Plan, storage.Store], AbstractContextManager[Launcher]]
 
 
-def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:
-    """Return the trial's layout on these nodes, or say all that is wrong with it."""
-    config, complaints = plan.config, []
-    layout = choose_layout(config, nodes, check=False)
-    checks: list[Callable[[], object]] = [
-        lambda: check_batch(plan.known_batch_size() or layout.devices, layout.devices),
-        lambda: check_batch(config.eval_batch_size or 0, layout.devices, "evaluation batch size"),
-        lambda: choose_layout(config, nodes, check=config.wait_for_nodes is None),
-    ]
-    for check in checks:
-        try:
-            check()
-        except UsageError as error:
-            complaints.append(str(error))
-    if complaints:
-        raise UsageError("\n".join(reversed(complaints)))
-    return layout
+class StoppedFromOutside(SystemExit):
+    """A view raises this to end the trial at once, when a scheduler of the user's stops it."""
 
 
-def supervise(
-    plan: Plan,
-    held: lock.FolderLock,
-    launcher: Launcher,
-    layout: Layout,
-    view: View,
-    interrupts: Interrupts,
-) -> Result:
-    """Run the admitted plan to its result, starting again whenever workers are lost."""
-    config, restarts = plan.config, 0
-    while True:
-        monitor = Monitor(launcher.board, held.renew(new_attempt=True), layout, view)
-        monitor.check = functools.partial(_heed, interrupts, monitor)
-        try:
-            launcher.run(functools.partial(attempt.train, plan), config, monitor)
-        except (SuspendedError, WorkerLostError) as error:
-            if result := _finished(plan, held.store):
-                return result
-            if interrupts.number:
-                message = str(error) if isinstance(error, SuspendedError) else "Stopped."
-                raise Interrupted(interrupts.number, message) from None
-            if monitor.word.suspend and not monitor.draining:
-                raise SuspendedError(str(error)) from None  # The view asked for this.
-            cause = str(error) if isinstance(error, WorkerLostError) else "A node is going away."
-            if (restarts := restarts + 1) > config.max_restarts:
-                lost = WorkerLostError(
-                    f"{cause} That is after {counted(config.max_restarts, 'restart')} "
-                    "(--max-restarts). Mend the cluster, then run again with --resume."
-                )
-                _record_failure(plan, held, monitor, lost)
-                raise lost from None
-            view.say(f"{cause} Restarting ({restarts} of {config.max_restarts}).")
-            layout = _again(plan, launcher, layout)
-        except (TrialError, StorageError) as error:
-            _record_failure(plan, held, monitor, error)
-            raise
-        else:
-            if result := _finished(plan, held.store):
-                return result
-            raise StorageError(
-                f"The workers' {RESULT} has not reached {plan.folder}. Is it shared?"
+def run_trial(plan: Plan, connect: Connect, view: View, layout: Layout | None = None) -> Result:
+    """Return the trial's result, running it first unless it is finished.
+
+    A sweep gives the layout, and hears the signals itself.
+    """
+    with lock.locked(plan.folder) as held, ExitStack() as stack:
+        plan, finished = folder.admit(plan, held.store)
+        if finished:
+            view.say(f"{plan.folder} is finished already.")
+            return finished
+        launcher = stack.enter_context(connect(plan, held.store))
+        interrupts = Interrupts()
+        if layout is None:
+            layout = lay_out(plan, launcher.nodes(plan.config))
+            view.say(
+                f"Training {plan.name} on {plan.config.workload} in {plan.framework}: {layout}."
             )
-        finally:
-            launcher.board.clear(monitor.attempt)
+            interrupts = stack.enter_context(caught())
+        stack.callback(launcher.release)
+        supervisor = _Supervisor(plan, held, launcher, layout, view, interrupts)
+        stack.enter_context(liveness.published(held.store, supervisor.status))
+        return supervisor.run()
 
 
-def _heed(interrupts: Interrupts, monitor: Monitor) -> None:
-    if not interrupts.number or monitor.done:
-        return
-    if not monitor.reports[0].training or interrupts.out_of_patience():
-        raise Interrupted(interrupts.number)
-    if not monitor.word.suspend:
-        monitor.view.say("Stopping after a checkpoint; Ctrl-C again stops at once.")
-    monitor.word.suspend = True
-
-
-def _finished(plan: Plan, store: storage.Store) -> Result | None:
-    result = stored.stored_result(store) if stored.carries_on(plan, store) else None
-    return result if result and result.status != "failed" else None
-
-
-def _again(plan: Plan, launcher: Launcher, layout: Layout) -> Layout:
-    """Return the same workers and devices on the nodes that are left, or wait for the old ones."""
-    same = plan.changed(
-        workers=layout.workers,
-        devices_per_worker=layout.devices_per_worker,
-        device="gpu" if layout.gpu else "cpu",
-    )
-    with suppress(UsageError):
-        return replace(choose_layout(same.config, launcher.nodes()), threads=layout.threads)
-    return layout
+def run_job(job: Job, launcher: Launcher, layout: Layout, options: Options, view: View) -> Any:
+    """Return rank 0's answer to a job that is no trial, such as a timing; it is tried once."""
+    monitor = Monitor(launcher.mailbox, secrets.token_hex(6), layout, options, view)
+    try:
+        launcher.run(job, monitor)
+    finally:
+        launcher.release()
+    return monitor.statuses[0].answer
 
 
 def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **more: Any) -> Result:
@@ -127,7 +83,11 @@ def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **mor
     start = stored.carries_on(plan, store)
     if start is None:
         stored.begin(plan, store)
+    elif start.get("calibration"):
+        plan = replace(plan, calibration=Calibration(**start["calibration"]))
     progress = saved_progress(store)
+    if ending is None and len(written := stored.evaluations(store)) > len(progress.evaluations):
+        progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
     progress.ending, progress.preemptions = ending, start["attempts"] - 1 if start else 0
     result = outcome.result_of(plan, progress, **more)
     with writing(storage.join(plan.folder, RESULT)):
@@ -135,13 +95,116 @@ def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **mor
     return result
 
 
-def _record_failure(
-    plan: Plan, held: lock.FolderLock, monitor: Monitor, error: AlgorayError
-) -> None:
-    store = held.store
-    # Whatever hinders this must not hide the error itself.
-    with suppress(OSError, AlgorayError):
-        held.renew(new_attempt=True)
-        # A trial that never began leaves the results that it was to replace.
-        if stored.carries_on(plan, store) or not stored.stored_result(store):
-            record_ending(plan, store, None, error=str(error), warnings=monitor.reports[0].warnings)
+@dataclass
+class _Supervisor:
+    """Sees an admitted plan through its attempts. It is their view, and adds the signals."""
+
+    plan: Plan
+    held: lock.FolderLock
+    launcher: Launcher
+    layout: Layout
+    view: View
+    interrupts: Interrupts
+
+    def __post_init__(self) -> None:
+        self._leader, self._asked = WorkerStatus(), Control()
+        # The faults since the newest checkpoint, and that checkpoint's step.
+        self._faults: list[AlgorayError] = []
+        self._saved_step = 0
+
+    def say(self, text: str) -> None:
+        self.view.say(text)
+
+    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+        self._leader = news[-1] if news else self._leader
+        if self._leader.saved_step > self._saved_step:
+            self._saved_step, self._faults = self._leader.saved_step, []
+        if self.interrupts.number and not self._asked.suspend and self._leader.training:
+            self.say("Stopping after a checkpoint; Ctrl-C stops at once.")
+        self._asked = self.view.follow(news) | self.interrupts.control()
+        return self._asked
+
+    def status(self) -> liveness.Status:
+        leader, schedule = self._leader, self.plan.schedule
+        return liveness.Status(
+            unix_s=time.time(),
+            host=socket.gethostname(),
+            phase=leader.phase if leader.pid else "waiting for workers",
+            step=leader.step,
+            clock_s=leader.clock_s,
+            budget_s=schedule.budget_s,
+            max_steps=schedule.max_steps,
+            evaluation=dict(leader.evaluation),
+            time_left_s=max(schedule.budget_s - leader.clock_s, 0) / (self.plan.time_scale or 1),
+        )
+
+    def run(self) -> Result:
+        while True:
+            try:
+                calibration = self._attempt()
+            except (SuspendedError, WorkerLostError) as error:
+                if result := self._finished():
+                    return result
+                self._recover(error)
+            except StoppedFromOutside:
+                self.held.renew(new_attempt=True)
+                record_ending(self.plan, self.held.store, "scheduler")
+                raise
+            except (TrialError, StorageError) as error:
+                self._record_failure(error)
+                raise
+            else:
+                if calibration:
+                    self.say(f"Calibrated: a second here counts as {calibration.scale:.4g}.")
+                    self.plan = replace(self.plan, calibration=calibration)
+                elif result := self._finished():
+                    return result
+                else:
+                    raise StorageError(
+                        f"The workers' {RESULT} has not reached {self.plan.folder}. Is it shared?"
+                    )
+
+    def _attempt(self) -> Calibration | None:
+        launcher, name = self.launcher, self.held.renew(new_attempt=True)
+        monitor = Monitor(launcher.mailbox, name, self.layout, self.plan.config, self)
+        launcher.run(functools.partial(attempt.train, self.plan), monitor)
+        calibration: Calibration | None = monitor.statuses[0].answer
+        return calibration
+
+    def _finished(self) -> Result | None:
+        store = self.held.store
+        result = stored.stored_result(store) if stored.carries_on(self.plan, store) else None
+        return result if result and result.status != "failed" else None
+
+    def _recover(self, error: SuspendedError | WorkerLostError) -> None:
+        """Make ready for another attempt, or raise why there is none."""
+        suspended, most = isinstance(error, SuspendedError), self.plan.config.max_restarts
+        if self.interrupts.number:
+            raise Interrupted(self.interrupts.number, str(error) if suspended else "Stopped.")
+        if self._asked.suspend or self._asked.abort:
+            raise SuspendedError(str(error))
+        cause = "A node is going away." if suspended else str(error)
+        self._faults.append(error)
+        lost = None
+        if len(self._faults) > most:
+            lost = (
+                f"That is after {counted(most, 'restart')} without progress (--max-restarts). Mend "
+                "the cluster, then run again with --resume."
+            )
+        elif sum(isinstance(fault, HungError) for fault in self._faults) > 1:
+            lost = "It hung before without progress between, so it is not started again."
+        if lost:
+            self._record_failure(failure := WorkerLostError(f"{cause}\n{lost}"))
+            raise failure from None
+        self.say(f"{cause} Restarting ({len(self._faults)} of {most}).")
+        nodes = self.launcher.nodes(self.plan.config)
+        self.layout = lay_out_again(self.plan.config, self.layout, nodes)
+
+    def _record_failure(self, error: AlgorayError) -> None:
+        plan, store = self.plan, self.held.store
+        # Whatever hinders this must not hide the error itself.
+        with suppress(OSError, AlgorayError):
+            self.held.renew(new_attempt=True)
+            # A trial that never began leaves the results that it was to replace.
+            if stored.carries_on(plan, store) or not plan.config.overwrite:
+                record_ending(plan, store, None, error=str(error), warnings=self._leader.warnings)

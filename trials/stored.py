@@ -1,11 +1,15 @@
 """The records of a trial's start and end, which the driver and rank 0 both use."""
 
+import csv
 import json
 from contextlib import suppress
 from typing import Any
 
 from algoray.runner.errors import UsageError
 from algoray.runner.options.config import RunConfig
+from algoray.runner.options.user_files import decode
+from algoray.runner.progress import Row
+from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
@@ -45,6 +49,15 @@ def stored_result(store: storage.Store) -> Result | None:
     return None if stored is None else Result.parse(stored, storage.join(store.location, RESULT))
 
 
+def evaluations(store: storage.Store) -> list[Row]:
+    """Return the rows that the trial has written, as far as they can still be read."""
+    rows: list[Row] = []
+    with suppress(ValueError, TypeError, csv.Error):
+        for row in csv.DictReader(decode(store.read(EVALUATIONS) or b"").splitlines()):
+            rows.append({name: float(cell) for name, cell in row.items() if cell != ""})
+    return [row for row in rows if {"global_step", "score"} <= row.keys()]
+
+
 def carries_on(plan: Plan, store: storage.Store) -> dict[str, Any] | None:
     """Return the record of the earlier attempts that this one follows, if any."""
     if plan.config.resume:
@@ -72,6 +85,10 @@ def begin(plan: Plan, store: storage.Store) -> int:
             "format_version": FORMAT_VERSION,
             "config": plan.config.model_dump(),
             "submission": plan.entry.identity,
+            "submission_sha256": plan.entry.sha256,
+            "target": plan.target,
+            "budget_s": plan.schedule.budget_s,
+            "time_scale": plan.time_scale,
             "job": plan.job,
             "calibration": plan.calibration and plan.calibration.model_dump(),
             "attempts": earlier + 1,

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 from algoray import __version__
@@ -10,6 +11,7 @@ from algoray import __version__
 _COMMANDS = {
     "run": ("run:run", "Train one submission on one workload."),
     "sweep": ("sweep:sweep", "Run the studies and trials that a score needs."),
+    "calibrate": ("calibrate:calibrate", "Compare this hardware's pace with the official one."),
     "score": ("score:score", "Score a folder of results."),
     "report": ("report:report", "Write an HTML report on a folder of results."),
     "new": ("new:new", "Write a submission to start from."),
@@ -79,7 +81,8 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt as interrupt:
-        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        with suppress(OSError):  # The same Ctrl-C may have ended whatever reads this.
+            print(str(interrupt) or "Interrupted.", file=sys.stderr, flush=True)
         sys.exit(128 + getattr(interrupt, "number", signal.SIGINT))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader has had enough.

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Annotated, Any
 
 import cyclopts
 
-from algoray.cli.options import Switch, output_kept_for_json, with_options
+from algoray.cli.options import Notes, Switch, output_kept_for_json, with_options
 from algoray.cli.tables import print_table
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.options.config import Options, build_config
@@ -20,21 +19,20 @@ app = cyclopts.App(name="bench", help="Measure the speed of data loading and of 
 _DATA_OPTIONS = ("data_dir", "local_cache", "synthetic", "size", "batch_size", "in_process")
 _STEP_OPTIONS = (
     *_DATA_OPTIONS,
-    *("framework", "submission", "precision", "torch_compile", "shard", "loader_workers"),
+    *(
+        "framework",
+        "submission",
+        "precision",
+        "torch_compile",
+        "shard",
+        "loader_workers",
+        "loader_placement",
+        "official_faults",
+    ),
     *("workers", "devices_per_worker", "device", "nodes", "gpus_per_node", "accelerator"),
     *("address", "wait_for_nodes"),
 )
 _MOST_LOADERS = 256
-
-
-class _Notes:
-    """Tells of progress on standard error."""
-
-    def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
-
-    def follow(self, report: Any, word: Any) -> None:
-        pass
 
 
 def _require_positive(**values: float) -> None:
@@ -72,6 +70,7 @@ def data(
     from algoray.runner.system.machine import local_cpus
     from algoray.trials.bench import loading
     from algoray.trials.sources import opener, settle_locations
+    from algoray.trials.worker.loaders import LoaderPool, in_child_processes
     from algoray.workloads.registry import find_facts
 
     _require_positive(seconds=seconds)
@@ -81,15 +80,16 @@ def data(
     facts = find_facts(workload, given.size)
     require_modules(facts.needs, f"The workload {facts.name}")
     with output_kept_for_json(json), ExitStack() as stack:
-        reopen, launch = opener(facts, given), None
+        reopen = opener(facts, given)
+        pool: LoaderPool = in_child_processes
         counts = loader_workers or loading.default_counts(reopen().costly)
         if any(counts) and not given.in_process:
             stack.enter_context(connected())
             from algoray.cluster.feed import on_ray_data
 
-            launch = on_ray_data
+            pool = on_ray_data
         batch_size = given.batch_size or facts.batch_size
-        bench = loading.Bench(facts, batch_size, counts, seconds, launch, _Notes().say)
+        bench = loading.Bench(facts, batch_size, counts, seconds, pool, Notes().say)
         forms = [bench.measure(*form) for form in loading.forms_of(reopen).items()]
     needed = loading.a100_examples_per_s(facts)
     if json:
@@ -162,7 +162,7 @@ def step(
     rows: list[dict[str, Any]] = []
     try:
         with output_kept_for_json(json):
-            for row in time_plans(plans, Length(warm_up, steps, seconds), _Notes()):
+            for row in time_plans(plans, Length(warm_up, steps, seconds), Notes()):
                 rows.append(row)  # One by one, so that a later failure loses none.
     finally:
         ratios = framework_ratios(rows)

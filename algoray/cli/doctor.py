@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
-from algoray.cli.options import Switch, with_options
+from algoray.cli.options import Notes, Switch, with_options
 from algoray.cli.tables import print_table
 from algoray.cluster.connection import connected
 from algoray.runner.errors import AlgorayError
@@ -15,7 +15,10 @@ from algoray.runner.system.files import strict_json
 _SHOWN = ("python", "algoray", "ray", "jax", "torch")
 
 
-@with_options(Options, only=("address", "out", "data_dir", "framework"))
+@with_options(
+    Options,
+    only=("address", "out", "data_dir", "framework", "device", "accelerator", "wait_for_nodes"),
+)
 def doctor(*, json: Switch = False, **options: Any) -> None:
     """Check that all nodes see the same storage, data and versions, and that collectives work.
 
@@ -32,7 +35,7 @@ def doctor(*, json: Switch = False, **options: Any) -> None:
     with connected(given.address):
         from algoray.cluster.doctor import examine
 
-        findings = examine(given.model_copy(update=places))
+        findings = examine(given.model_copy(update=places), Notes())
     if json:
         print(strict_json(dataclasses.asdict(findings)), end="")
     else:

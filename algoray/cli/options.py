@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from cyclopts import Parameter
 
+from algoray.runner.control import Control
+
 Command = TypeVar("Command", bound=Callable[..., None])
 Switch = Annotated[bool, Parameter(negative=())]
 
@@ -74,3 +76,13 @@ def output_kept_for_json(wanted: bool) -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(kept, 1)
         os.close(kept)
+
+
+class Notes:
+    """Tells of a job's progress on standard error."""
+
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def follow(self, news: Any) -> Control:
+        return Control()

@@ -90,6 +90,6 @@ def _print_times(found: "SweepResult") -> None:
     if counts:
         print("\nTrials: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + ".")
     if left := len(found.plan) - len(found.trials):
-        print(f"The time limit came with {left} trials unfinished. Carry on with --resume.")
+        print(f"{found.stopped_by} came with {left} trials unfinished. Carry on with --resume.")
     else:
         print(f"Score it: algoray score {shlex.quote(found.out)}")

@@ -2,22 +2,27 @@
 
 import functools
 import importlib.util
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from algoray.cluster.connection import connected
-from algoray.launch.run import check_here, known_nodes, launcher_for, plan_trial, trains_here
+from algoray.launch.run import check_here, launcher_for, plan_trial, trains_here
 from algoray.runner.errors import UsageError
 from algoray.runner.frameworks import default_framework, family
 from algoray.runner.options.config import Options, RunConfig, build_config
+from algoray.runner.records.calibration import Calibration
+from algoray.runner.system import storage
 from algoray.runner.system.children import call_in_child
+from algoray.runner.system.files import require_writable
 from algoray.trials.bench import steps
-from algoray.trials.driver.monitor import Monitor, View
+from algoray.trials.driver.layout import lay_out
+from algoray.trials.driver.monitor import View
 from algoray.trials.driver.plan import read_entry
-from algoray.trials.messages import Plan
-from algoray.trials.run import lay_out
+from algoray.trials.in_process import InProcess
+from algoray.trials.messages import Layout, Plan
+from algoray.trials.run import run_job
+from algoray.trials.sweep.planning import expand_workloads
+from algoray.trials.worker.context import Job
 from algoray.trials.worker.step_timing import Length
 
 
@@ -41,35 +46,35 @@ def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: 
 
 
 def time_plans(plans: Sequence[Plan], length: Length, view: View) -> Iterator[dict[str, Any]]:
-    """Yield each plan's figures, measured one after another, each in fresh processes."""
+    """Yield each plan's figures."""
+    return _answers(plans, lambda plan: functools.partial(steps.measure, plan, length), view)
+
+
+def calibrate_all(
+    names: Sequence[str], options: Mapping[str, Any], view: View
+) -> list[Calibration]:
+    """Calibrate each workload, and keep the figures in the results' root."""
+    given = ({**options, "workload": name, "seed": 0} for name in expand_workloads(names))
+    plans = [plan_trial(build_config(RunConfig, values)) for values in given]
+    if not storage.is_remote(out := plans[0].config.out):
+        require_writable(Path(out), "--out")
+    return list(_answers(plans, lambda plan: functools.partial(steps.calibrate, plan), view))
+
+
+def _answers(plans: Sequence[Plan], job_of: Callable[[Plan], Job], view: View) -> Iterator[Any]:
+    """Yield each plan's answer, from jobs that run one after another, each in fresh processes."""
     for plan in plans:
         check_here(plan)
-    with nullcontext() if plans[0].config.in_process else connected(plans[0].config.address):
+    with launcher_for(plans[0].config, plans[0].entry, None) as launcher:
         for plan in plans:
             view.say(f"Timing {plan.config.workload} in {plan.framework}.")
-            yield (
-                _alone(plan, length, view)
-                if plan.config.in_process
-                else _on_ray(plan, length, view)
-            )
+            layout = lay_out(plan, launcher.nodes(plan.config))
+            if plan.config.in_process:
+                # In a child, since JAX would keep the GPU's memory from whatever is timed next.
+                yield call_in_child(functools.partial(_alone, job_of(plan), layout, plan, view))
+            else:
+                yield run_job(job_of(plan), launcher, layout, plan.config, view)
 
 
-def _alone(plan: Plan, length: Length, view: View) -> dict[str, Any]:
-    # In a child, since JAX would keep the GPU's memory from whatever is timed next.
-    layout = lay_out(plan, known_nodes(plan.config) or [])
-    figures = call_in_child(functools.partial(steps.measure_alone, plan, length, layout))
-    for warning in figures["warnings"]:
-        view.say(f"Warning: {warning}")
-    return figures
-
-
-def _on_ray(plan: Plan, length: Length, view: View) -> dict[str, Any]:
-    with launcher_for(plan.config, plan.entry, None) as launcher:
-        monitor = Monitor(
-            launcher.board, secrets.token_hex(6), lay_out(plan, launcher.nodes()), view
-        )
-        try:
-            launcher.run(functools.partial(steps.measure, plan, length), plan.config, monitor)
-        finally:
-            launcher.board.clear(monitor.attempt)
-    return dict(monitor.reports[0].answer)
+def _alone(job: Job, layout: Layout, plan: Plan, view: View) -> Any:
+    return run_job(job, InProcess(), layout, plan.config, view)

@@ -1,22 +1,23 @@
 """One trial from its options to its result, on whatever the options point to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from algoray.cluster.connection import connected, is_local
 from algoray.compat.siblings import requirements
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import AlgorayError, UsageError
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
-from algoray.trials.driver import console, folder, interrupts, lock
-from algoray.trials.driver.layout import Node, this_machine
-from algoray.trials.driver.monitor import Launcher, View
+from algoray.trials.driver import console
+from algoray.trials.driver.layout import Node, lay_out, this_machine
+from algoray.trials.driver.monitor import Launcher
 from algoray.trials.driver.plan import find_entry, make_plan, settle
 from algoray.trials.in_process import InProcess
 from algoray.trials.messages import Entry, Plan
-from algoray.trials.run import lay_out, supervise
+from algoray.trials.run import run_trial
 from algoray.trials.sources import open_source
 
 LOG = "ray.log"
@@ -41,7 +42,7 @@ def to_install(options: Options, entry: Entry) -> list[str]:
 @contextmanager
 def launcher_for(options: Options, entry: Entry, log: Path | None) -> Iterator[Launcher]:
     if options.in_process:
-        yield InProcess(options.framework)
+        yield InProcess()
         return
     packages = to_install(options, entry)
     with connected(options.address, log):
@@ -53,7 +54,7 @@ def launcher_for(options: Options, entry: Entry, log: Path | None) -> Iterator[L
 def known_nodes(options: Options) -> list[Node] | None:
     """Return the nodes, if they are known without connecting to anything."""
     if options.in_process:
-        return list(InProcess(options.framework).nodes())
+        return list(InProcess().nodes(options))
     return [this_machine()] if is_local(options.address) else None
 
 
@@ -72,24 +73,30 @@ def plan_trial(config: RunConfig) -> Plan:
 
 def run_plan(plan: Plan, *, quiet: bool = False) -> Result:
     """Run a trial, unless it is finished already."""
-    with lock.locked(plan.folder) as held, ExitStack() as stack:
-        plan, finished = folder.admit(plan, held.store)
-        if finished:
-            if not quiet:
-                console.Console(plan).say(f"{plan.folder} is finished already.")
-            return finished
-        check_here(plan)
-        stack.callback(_push_log, held.store)
-        launcher = stack.enter_context(launcher_for(plan.config, plan.entry, held.store.path / LOG))
-        layout = lay_out(plan, launcher.nodes())
-        view: View = console.Quiet()
-        if not quiet:
-            view = console.Console(plan, stack.enter_context(console.live_display()))
-        view.say(f"Training {plan.name} on {plan.config.workload} in {plan.framework}: {layout}.")
-        signals = stack.enter_context(interrupts.caught())
-        return supervise(plan, held, launcher, layout, view, signals)
+    with ExitStack() as stack:
+        view = (
+            console.Quiet()
+            if quiet
+            else console.Console(plan, stack.enter_context(console.live_display()))
+        )
+        return run_trial(plan, _connect, view)
 
 
-def _push_log(store: storage.Store) -> None:
-    with suppress(OSError):
-        store.push(LOG)
+@contextmanager
+def _connect(plan: Plan, store: storage.Store) -> Iterator[Launcher]:
+    check_here(plan)
+    try:
+        with launcher_for(plan.config, plan.entry, store.path / LOG) as launcher:
+            yield launcher
+    finally:
+        with suppress(OSError, AlgorayError):
+            store.push(LOG)
+
+
+def trainable_of(config: RunConfig) -> Callable[[dict[str, Any]], Any]:
+    from algoray.cluster.trainable import make_trainable
+
+    if config.in_process or config.address:
+        raise UsageError("A trainable runs on its Tuner's Ray. Leave in_process and address out.")
+    template = plan_trial(config)
+    return make_trainable(template, to_install(config, template.entry))

@@ -3,12 +3,14 @@
 import collections
 import keyword
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from algoray.runner.errors import UsageError
 
 Point: TypeAlias = dict[str, bool | int | float | str | list[Any] | None]
+_NUMBER_AS_TEXT = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
 
 
 def check_point(document: Any, origin: str) -> Point:
@@ -18,21 +20,63 @@ def check_point(document: Any, origin: str) -> Point:
             f'{origin} must hold one flat object, such as {{"learning_rate": 0.001}}. '
             "For a list of points, use `algoray sweep --search-space`."
         )
+    faults: list[str] = []
     for name, value in document.items():
-        if not (isinstance(name, str) and name.isidentifier()) or (
-            name.startswith("_") or keyword.iskeyword(name)
-        ):
-            raise UsageError(
-                f"{origin} has the name {name!r}. Use Python identifiers that do not start with _."
-            )
-        if not isinstance(value, bool | int | float | str | None):
-            raise UsageError(
-                f"{origin} gives {name} the value {value!r}. Give one number, boolean or string; "
-                "for ranges, use `algoray sweep --search-space`."
-            )
-        if isinstance(value, float) and not math.isfinite(value):
-            raise UsageError(f"{origin} gives {name} the value {value}. Give a finite number.")
+        check_name(name, faults)
+        check_values(name, [value], faults)
+    refuse(faults, origin)
     return dict(document)
+
+
+def refuse(faults: list[str], source: str) -> None:
+    """Raise an error that lists every fault, if there is one."""
+    if faults:
+        lines = "".join(f"\n  - {fault}" for fault in dict.fromkeys(faults))
+        raise UsageError(f"{source} cannot be used:{lines}")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def check_name(name: Any, faults: list[str]) -> None:
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or name.startswith("_")
+        or keyword.iskeyword(name)
+    ):
+        faults.append(
+            f"{name!r} cannot name a hyperparameter. Use a Python identifier that is no keyword "
+            "and does not start with an underscore."
+        )
+
+
+def check_values(name: Any, values: list[Any], faults: list[str]) -> None:
+    # The text "false" is true to Python. "none" can name a mode, but not among numbers.
+    lookalikes = {"true", "false"}
+    if any(map(is_number, values)):
+        lookalikes |= {"", "n/a", "na", "nan", "none", "null"}
+    for value in values:
+        if isinstance(value, list | tuple):
+            check_values(name, list(value), faults)
+        elif isinstance(value, float) and not math.isfinite(value):
+            faults.append(f"{name} has the value {value}. Give a finite number.")
+        elif isinstance(value, str) and _NUMBER_AS_TEXT.fullmatch(value):
+            faults.append(
+                f"{name} has the text {value!r}, which a submission cannot compute with. "
+                "Write the number with a decimal point and without quotes."
+            )
+        elif isinstance(value, str) and value.strip().lower() in lookalikes:
+            faults.append(
+                f"{name} has the text {value!r}. Write a number, true, false or null, "
+                "without quotes."
+            )
+        elif not isinstance(value, int | float | str | None):
+            faults.append(
+                f"{name} has the value {value!r:.60}. Give a number, true, false or text; "
+                "ranges belong in the object form of a search space, not in a point."
+            )
 
 
 def watched(point: Point) -> tuple[Any, set[str]]:

@@ -1,8 +1,6 @@
 """Search spaces: checking both official forms, and dealing their points over studies."""
 
-import keyword
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +9,18 @@ from typing import Any, Literal
 import numpy as np
 
 from algoray.runner.errors import UsageError
-from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.hyperparameters import (
+    Point,
+    check_name,
+    check_values,
+    is_number,
+    refuse,
+)
 from algoray.runner.options.user_files import read_document
 
 # The official sequence gives each name one of the primes that end at 991.
 _PRIMES = [n for n in range(2, 992) if all(n % d for d in range(2, math.isqrt(n) + 1))]
 _FIRST_INDEX = 101
-_NUMBER_AS_TEXT = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
 _ENTRY_FORMS = '{"min": 1e-4, "max": 1e-2, "scaling": "log"} or {"feasible_points": [0.9, 0.99]}'
 
 
@@ -95,9 +98,7 @@ def parse_search_space(content: Any, source: str = "The search space") -> Search
             f"{source} {'is empty' if empty else f'holds only {content!r:.60}'}. Give a list of "
             f'points, such as [{{"learning_rate": 1e-3}}], or map each name to {_ENTRY_FORMS}.'
         )
-    if faults:
-        lines = "".join(f"\n  - {fault}" for fault in dict.fromkeys(faults))
-        raise UsageError(f"{source} cannot be used:{lines}")
+    refuse(faults, source)
     return space
 
 
@@ -138,50 +139,6 @@ def deal(space: SearchSpace, *, studies: int, trials: int, seed: int) -> list[li
     return [[points[index] for index in hand] for hand in hands]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _check_name(name: Any, faults: list[str]) -> None:
-    if (
-        not isinstance(name, str)
-        or not name.isidentifier()
-        or name.startswith("_")
-        or keyword.iskeyword(name)
-    ):
-        faults.append(
-            f"{name!r} cannot name a hyperparameter. Use a Python identifier that is no keyword "
-            "and does not start with an underscore."
-        )
-
-
-def _check_values(name: Any, values: list[Any], faults: list[str]) -> None:
-    # The text "false" is true to Python. "none" can name a mode, but not among numbers.
-    lookalikes = {"true", "false"}
-    if any(map(_is_number, values)):
-        lookalikes |= {"", "n/a", "na", "nan", "none", "null"}
-    for value in values:
-        if isinstance(value, list | tuple):
-            _check_values(name, list(value), faults)
-        elif isinstance(value, float) and not math.isfinite(value):
-            faults.append(f"{name} has the value {value}. Give a finite number.")
-        elif isinstance(value, str) and _NUMBER_AS_TEXT.fullmatch(value):
-            faults.append(
-                f"{name} has the text {value!r}, which a submission cannot compute with. "
-                "Write the number with a decimal point and without quotes."
-            )
-        elif isinstance(value, str) and value.strip().lower() in lookalikes:
-            faults.append(
-                f"{name} has the text {value!r}. Write a number, true, false or null, "
-                "without quotes."
-            )
-        elif not isinstance(value, int | float | str | None):
-            faults.append(
-                f"{name} has the value {value!r:.60}. Give a number, true, false or text; "
-                "ranges belong in the object form, not in a list of points."
-            )
-
-
 def _point_list(content: list[Any] | tuple[Any, ...], faults: list[str]) -> PointList:
     points: dict[int, Point] = {}
     for number, point in enumerate(content, 1):
@@ -190,8 +147,8 @@ def _point_list(content: list[Any] | tuple[Any, ...], faults: list[str]) -> Poin
         else:
             faults.append(f"Point {number} is {point!r:.60}. Give an object of names and values.")
     for name in dict.fromkeys(name for point in points.values() for name in point):
-        _check_name(name, faults)
-        _check_values(name, [point[name] for point in points.values() if name in point], faults)
+        check_name(name, faults)
+        check_values(name, [point[name] for point in points.values() if name in point], faults)
         if lacking := [str(number) for number, point in points.items() if name not in point]:
             faults.append(
                 f"{name!r} is missing from point {', '.join(lacking)}. "
@@ -208,7 +165,7 @@ def _dimensions(content: Mapping[Any, Any], faults: list[str]) -> Dimensions:
         )
     by_name: dict[str, Range | Choice] = {}
     for name, entry in content.items():
-        _check_name(name, faults)
+        check_name(name, faults)
         if not isinstance(entry, Mapping):
             faults.append(
                 f"{name} is {entry!r:.60}. Write {_ENTRY_FORMS}; for one fixed point, "
@@ -233,7 +190,7 @@ def _choice(name: str, entry: Mapping[str, Any], faults: list[str]) -> Choice | 
             "such as [0.1]."
         )
         return None
-    _check_values(name, list(values), faults)
+    check_values(name, list(values), faults)
     return Choice(tuple(values))
 
 
@@ -242,13 +199,15 @@ def _range(name: str, entry: Mapping[str, Any], faults: list[str]) -> Range | No
     for key in ("min", "max"):
         if key not in entry:
             faults.append(f"{name} has no {key}. Write {_ENTRY_FORMS}.")
-        elif not _is_number(entry[key]) or not abs(entry[key]) < 1e308:
+        elif not is_number(entry[key]) or not abs(entry[key]) < 1e308:
             faults.append(
                 f"{name} has {key} {entry[key]!r:.60}. "
                 "Give a finite number, with a decimal point and without quotes."
             )
     ends_are_numbers = len(faults) == before
     scaling = str(entry.get("scaling")).strip().lower()
+    # Officially anything but "log" is linear, which a writer of "loguniform" does not mean.
+    scaling = "linear" if scaling in ("uniform", "lin") else scaling
     if scaling not in ("linear", "log"):
         found = f"the unknown scaling {entry['scaling']!r}" if "scaling" in entry else "no scaling"
         faults.append(f'{name} has {found}. Give "scaling": "linear" or "log".')

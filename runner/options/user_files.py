@@ -1,27 +1,33 @@
-"""Reading the JSON and YAML files that people write by hand."""
+"""Reading the JSON, YAML and TOML files that people write by hand."""
 
-import codecs
 import json
-import re
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
+import webencodings
 
 from algoray.runner.errors import UsageError
 
 LIMIT_BYTES = 1 << 20
+# YAML 1.2 takes these for text, and to Python the text "no" is true.
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_RULES = {
+    "JSON": "JSON wants straight double quotes, and allows no comments, no comma before a closing "
+    "bracket and nothing around it; a YAML file needs a name that ends in .yaml",
+    "YAML": "YAML is indented with plain spaces, not tabs, and allows nothing around it",
+    "TOML": "TOML wants a name = value on each line, and text in quotes",
+}
 
 
 def decode(raw: bytes) -> str:
-    """Return the text of a file as editors, PowerShell and spreadsheets save it."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+    """Return the text of a file in UTF-8, or in UTF-16 with a byte order mark.
+
+    Bytes that are neither become U+FFFD, which does no harm in a comment or a title.
+    """
+    text: str = webencodings.decode(raw, "utf-8")[0]
+    return text
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -33,61 +39,29 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return found
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: Any) -> int | float | str:
-        # YAML 1.1 takes 010 for eight and 1:30 for ninety, whatever the unit.
-        if ":" in node.value:
-            return str(node.value)
-        if node.tag.endswith("float"):
-            return self.construct_yaml_float(node)
-        decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
-        return int(node.value.replace("_", "")) if decimal else self.construct_yaml_int(node)
+def _plain(value: Any) -> Any:
+    """Return a YAML value in Python's own types; only text without quotes is a bare `str`."""
+    if isinstance(value, dict):
+        return {str(key) if isinstance(key, str) else key: _plain(v) for key, v in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if type(value) is str:
+        return _SWITCHES.get(value.lower(), value)
+    kind = next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
+    return kind(value) if kind else value
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^0\d+$"), ["0"])
+def _yaml(text: str) -> Any:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
-
-# YAML 1.1 takes 1e-3 for text, which nobody who types a learning rate means.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+0123456789."),
-)
-
-
-_SLIPS = (
-    (r"\A\s*\Z", "it is empty"),
-    (r"^ *```", "it has a Markdown fence (```)"),
-    (r"[\u201c\u201d\u2018\u2019]", "it has curly quotes"),
-    (r"\u00a0", "it has a no-break space"),
-)
-_JSON_SLIPS = (
-    (r"^[ \t]*(//|/\*|#)|\s//", "JSON allows no comments, though a .yaml file does"),
-    (r",\s*[\]}]", "JSON allows no comma before a closing bracket"),
-    (r"[{,]\s*'|:\s*(True|False|None)\b", "JSON wants double quotes, and true, false and null"),
-    (r"\A\s*(- )?\w+:", "this looks like YAML, which needs a name that ends in .yaml"),
-)
-
-
-def _cause(error: Exception, text: str) -> str:
-    """Return the parser's complaint on one line, with the slip that is likely behind it."""
-    complaint, slips = str(error), list(_SLIPS)
-    if isinstance(error, json.JSONDecodeError):
-        complaint = f"{error.msg} at line {error.lineno}, column {error.colno}"
-        slips += _JSON_SLIPS
-    elif isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        complaint = f"{error.problem} at line {error.problem_mark.line + 1}"
-        slips.append((r"^ *\t", "YAML is indented with spaces, not tabs"))
-    elif isinstance(error, UnicodeError):
-        return "it is not text in UTF-8 or UTF-16"
-    found = (slip for pattern, slip in slips if re.search(pattern, text, re.MULTILINE))
-    return f"{complaint} ({slip})" if (slip := next(found, None)) else complaint
+    reader = YAML()
+    reader.preserve_quotes = True
+    try:
+        return _plain(reader.load(text))
+    except YAMLError as error:
+        problem, mark = getattr(error, "problem", error), getattr(error, "problem_mark", None)
+        raise ValueError(f"{problem} at line {mark.line + 1}" if mark else problem) from None
 
 
 def read_document(path: Path, kind: str) -> Any:
@@ -101,19 +75,18 @@ def read_document(path: Path, kind: str) -> Any:
         ) from None
     if len(raw) > LIMIT_BYTES:
         raise UsageError(f"The {kind} {path} is over the limit of 1 MiB. Is it the right file?")
-    suffix, text = path.suffix.lower(), ""
+    if not (text := decode(raw)).strip():
+        raise UsageError(f"The {kind} {path} is empty. Is it the right file?")
+    form = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(path.suffix.lower(), "JSON")
     try:
-        text = decode(raw)
-        if suffix in (".yaml", ".yml"):
-            return yaml.load(text, _Loader)
-        if suffix == ".toml":
-            import tomllib
-
-            return tomllib.loads(text)
-        return json.loads(text, object_pairs_hook=_unique)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        form = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}.get(suffix, "JSON")
+        if form == "JSON":
+            document = json.loads(text, object_pairs_hook=_unique)
+        else:
+            document = _yaml(text) if form == "YAML" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UsageError(
-            f"The {kind} {path} is not valid {form}: {_cause(error, text)}. "
-            "Correct it and run again."
+            f"The {kind} {path} is not valid {form}: {error}. {_RULES[form]}."
         ) from None
+    if "\ufffd" in repr(document):
+        raise UsageError(f"The {kind} {path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
+    return document

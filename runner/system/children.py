@@ -1,12 +1,13 @@
-"""Calling a function in a fresh Python process that cannot outlive this one."""
+"""Calling functions in a fresh Python process that cannot outlive this one."""
 
 import os
-import pickle
-import subprocess
-import sys
+import signal
 import threading
+import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, Executor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from algoray.runner.errors import AlgorayError, TrialError, WorkerLostError
@@ -14,35 +15,29 @@ from algoray.runner.errors import AlgorayError, TrialError, WorkerLostError
 Value = TypeVar("Value")
 
 
+@contextmanager
+def child_process(environment: Mapping[str, str]) -> Iterator[Executor]:
+    """Yield an executor of one process. Unlike the standard library's, it reruns no main script."""
+    import loky
+
+    executor = loky.ProcessPoolExecutor(
+        1, initializer=_depend_on, initargs=(os.getpid(),), env=dict(environment)
+    )
+    try:
+        yield executor
+    finally:
+        executor.shutdown(kill_workers=True)
+
+
 def call_in_child(call: Callable[[], Value], environment: Mapping[str, str] = {}) -> Value:
-    """Return what the picklable call returns. Unlike `multiprocessing`, rerun no main script."""
-    reading, writing = os.pipe()
-    with os.fdopen(reading, "rb") as answers:
+    """Return what the picklable call returns."""
+    with child_process(environment) as child:
         try:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(writing)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[writing],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
-                # Ctrl-C is for the parent, which may want a last checkpoint first.
-                process_group=0,
-            )
-        finally:
-            os.close(writing)
-        assert child.stdin is not None
-        try:
-            pickle.dump(call, child.stdin)
-            child.stdin.flush()
-            outcome: Value | AlgorayError = pickle.load(answers)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise WorkerLostError(f"A child process ended with status {child.wait()}.") from None
-        finally:
-            child.kill()
-            child.communicate()
-    if isinstance(outcome, AlgorayError):
-        raise outcome
-    return outcome
+            return child.submit(call).result()
+        except BrokenExecutor as error:
+            raise WorkerLostError(f"A child process died: {error}") from None
+        except Exception as error:
+            raise portable(error) from None
 
 
 def portable(error: Exception) -> AlgorayError:
@@ -50,21 +45,14 @@ def portable(error: Exception) -> AlgorayError:
     return error if isinstance(error, AlgorayError) else TrialError(traceback.format_exc())
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def _depend_on(parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
 
-
-def _main() -> None:
-    try:
-        call = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_end_with_parent, daemon=True).start()
-        outcome = call()
-    except Exception as error:
-        outcome = portable(error)
-    with os.fdopen(int(sys.argv[1]), "wb") as answers:
-        pickle.dump(outcome, answers)
-
-
-if __name__ == "__main__":
-    _main()
+    # Signals to the whole job are for the parent, which may want a last checkpoint first.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    threading.Thread(target=end_with_parent, daemon=True).start()

@@ -6,7 +6,7 @@ from importlib import resources
 
 import jsonschema
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from algoray.algorithms.registry import names
 from algoray.cli.app import dispatch
@@ -103,7 +103,7 @@ def test_check_passes_on_every_workload(entry, framework, say):
 @pytest.mark.parametrize("cloud", ["aws", "gcp"])
 def test_launcher_files_suit_rays_schema_and_hide_the_dashboard(cloud, say, tmp_path):
     say(f"cluster init {cloud}")
-    launcher = yaml.safe_load((tmp_path / f"{cloud}.yaml").read_text())
+    launcher = YAML(typ="safe").load((tmp_path / f"{cloud}.yaml").read_text())
     schema = json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text())
     jsonschema.validate(launcher, schema)
     assert "--dashboard-host=127.0.0.1" in launcher["head_start_ray_commands"][-1]
@@ -114,7 +114,7 @@ def test_launcher_files_suit_rays_schema_and_hide_the_dashboard(cloud, say, tmp_
 
 def test_the_kuberay_job_has_a_token_no_ingress_and_a_command_that_parses(say, tmp_path):
     say("cluster init kuberay")
-    job = yaml.safe_load((tmp_path / "rayjob.yaml").read_text())["spec"]
+    job = YAML(typ="safe").load((tmp_path / "rayjob.yaml").read_text())["spec"]
     cluster = job["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"

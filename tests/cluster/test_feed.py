@@ -1,7 +1,10 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
+from algoray.trials.worker.loaders import run_ahead
 from tests.datasets import imagenet_files
 from tests.launch import steps
 from tests.trials import loader_sources
@@ -36,8 +39,11 @@ def test_a_trial_on_ray_data_is_the_trial_without_loaders(cluster, tmp_path):
     data_dir = imagenet_files.prepared(tmp_path)
     options = {"size": "tiny", "seed": 3, "data_dir": data_dir, "quiet": True, **steps(5)}
     on_ray, alone = (
-        algoray.run("imagenet_vit", "pytorch", out=tmp_path / name, **options, **how)
+        algoray.run("imagenet_resnet", "pytorch", out=tmp_path / name, **options, **how)
         for name, how in {"ray": {"loader_workers": 2}, "alone": {"in_process": True}}.items()
     )
     assert [result.hardware["loader_workers"] for result in (on_ray, alone)] == [2, 0]
     assert on_ray.weights_digest == alone.weights_digest
+    log = (Path(on_ray.folder) / "worker_0.log").read_text()
+    blocks = int(re.search(r"MakeBatch\): \d+ tasks executed, (\d+) blocks", log)[1])
+    assert on_ray.steps <= blocks <= on_ray.steps + run_ahead(2)

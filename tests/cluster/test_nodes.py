@@ -165,7 +165,7 @@ def test_nothing_is_left_after_ray_job_stop(nodes, home, tmp_path):
         return any(
             word in nodes.processes(node)
             for node in (1, 2, 3)
-            for word in ("TrainWorker", "_Controller", "algoray run")
+            for word in ("TrainWorker", "TrainController", "algoray run")
         )
 
     assert left()

@@ -122,17 +122,29 @@ def test_json_and_yaml_give_the_same_values(tmp_path, name, text, encoding):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.json", "", "it is empty"),
+        ("a.json", "", "is empty"),
         ("a.json", '[{"a": 1},\n]', "line .*no comma before"),
         ("a.json", '// mine\n[{"a": 1}]', "no comments"),
         ("a.json", "[{'a': 1}]", "double quotes"),
         ("a.json", '[{"a": 1, "a": 2}]', "'a' is given twice"),
-        ("a.txt", "- a: 1", "looks like YAML"),
-        ("a.yaml", "a:\n\tmin: 1", "line 2 .*not tabs"),
-        ("a.yaml", "```\n- a: 1\n```", "Markdown fence"),
+        ("a.txt", "- a: 1", "ends in .yaml"),
+        ("a.yaml", "a:\n\tmin: 1", "line 2.*not tabs"),
+        ("a.yaml", "```\n- a: 1\n```", "'`'.* at line 1"),
     ],
 )
 def test_a_slip_in_the_file_is_named(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(UsageError, match=cause):
         load_search_space(tmp_path / name)
+
+
+def test_yaml_switches_stay_switches_and_stray_bytes_matter_only_in_values(tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes(b"# caf\xe9\n- {a: no, b: On, c: 'off', d: 1:30}")
+    assert load_search_space(path).points == ({"a": False, "b": True, "c": "off", "d": "1:30"},)
+    path.write_bytes(b"- a: caf\xe9")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        load_search_space(path)
+
+
+def test_uniform_scaling_is_linear():
+    assert parse_search_space({"a": UNIT | {"scaling": "Uniform"}}).by_name["a"].at(0.25) == 0.25

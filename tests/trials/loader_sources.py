@@ -1,4 +1,4 @@
-"""Sources that loader processes can import, and what is asked of every way to launch them."""
+"""Sources that loader processes can import, and what is asked of every pool of them."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ import psutil
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.data import Share, Source
 from algoray.runner.errors import UsageError
-from algoray.trials.worker.loaders import SPARE_BATCHES, Loaders
+from algoray.trials.worker.loaders import BatchMaker, in_child_processes, loaded, run_ahead
 
 Pair = namedtuple("Pair", "strided empty")
 
@@ -49,9 +49,9 @@ class Diary(Source):
     def processes(self):
         return {int(path.suffix[1:]) for path in self.folder.iterdir()}
 
-    def loaders(self, count, launch=None, position=0):
+    def loaders(self, count, pool=in_child_processes, position=0):
         reopen = functools.partial(Diary, self.folder, self.faults)
-        return Loaders(reopen, self.fingerprint, 0, Share(4), position, count, launch)
+        return loaded(BatchMaker(reopen, self.fingerprint, 0, Share(4), position), count, pool)
 
 
 def eventually(holds):
@@ -68,13 +68,13 @@ def alive(pid):
         return False
 
 
-def check_order_and_run_ahead(folder, launch, pause_s=0.3):
+def check_order_and_run_ahead(folder, pool, pause_s=0.3):
     diary = Diary(folder, {10: "die once"})
-    with diary.loaders(2, launch, position=7) as batches:
+    with diary.loaders(2, pool, position=7) as batches:
         time.sleep(0.2)
         assert diary.begun() == {7}, "loaders may warm up, but not work ahead of the clock"
         drawn = [next(batches) for _ in range(9)]
-        allowed = set(range(7, 16 + 2 + SPARE_BATCHES))
+        allowed = set(range(7, 16 + run_ahead(2)))
         eventually(lambda: diary.begun() >= allowed)
         time.sleep(pause_s)
         assert diary.begun() == allowed
@@ -86,9 +86,9 @@ def check_order_and_run_ahead(folder, launch, pause_s=0.3):
     return diary
 
 
-def check_imagenet_batches(data_dir, count, launch):
+def check_imagenet_batches(data_dir, count, pool):
     data, share = ImageNet(1, randaugment_and_mixup=True, side=32), Share(8, rank=1, workers=2)
     source, reopen = data.open(data_dir), functools.partial(data.open, data_dir)
-    with Loaders(reopen, source.fingerprint, -5, share, 3, count, launch) as batches:
+    with loaded(BatchMaker(reopen, source.fingerprint, -5, share, 3), count, pool) as batches:
         for index in range(3, 12):
             np.testing.assert_equal(next(batches), source.train_batch(-5, index, share))

@@ -1,7 +1,4 @@
 import functools
-import os
-import signal
-import socket
 import subprocess
 import sys
 
@@ -10,7 +7,7 @@ import pytest
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.runner.data import Share
 from algoray.runner.errors import TrialError, UsageError, WorkerLostError
-from algoray.trials.worker.loaders import Loaders, in_child_processes
+from algoray.trials.worker.loaders import BatchMaker, in_child_processes, loaded
 from tests.datasets import imagenet_files
 from tests.shared_files import ROOT
 from tests.trials import loader_sources
@@ -49,33 +46,11 @@ def test_loaders_that_find_no_data_or_other_data_are_refused_at_the_start(tmp_pa
         (missing, "not prepared"),
         (functools.partial(Diary, tmp_path), "anew"),
     ]:
-        with pytest.raises(UsageError, match=message), Loaders(reopen, "ours", 0, Share(4), 0, 1):
+        with (
+            pytest.raises(UsageError, match=message),
+            loaded(BatchMaker(reopen, "ours", 0, Share(4), 0), 1, in_child_processes),
+        ):
             pass
-
-
-def test_a_frozen_loader_does_not_hang_the_trial(tmp_path, monkeypatch):
-    diary = Diary(tmp_path)
-    with diary.loaders(1) as batches:
-        monkeypatch.setattr("algoray.trials.loaders._PATIENCE_S", 0.2)
-        (frozen,) = diary.processes()
-        os.kill(frozen, signal.SIGSTOP)
-        try:
-            with pytest.raises(WorkerLostError, match="No loader worker brought a batch"):
-                next(batches)
-        finally:
-            os.kill(frozen, signal.SIGCONT)
-
-
-def test_a_stray_connection_disturbs_nothing(tmp_path):
-    def launch(loader, count):
-        with socket.socket(loader.family) as silent, socket.socket(loader.family) as noisy:
-            silent.connect(loader.address)
-            noisy.connect(loader.address)
-            noisy.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            loader()
-
-    with Diary(tmp_path).loaders(1, launch) as batches:
-        assert [next(batches)["rows"][0, 0] for _ in range(3)] == [0, 1, 2]
 
 
 TRAINER = """

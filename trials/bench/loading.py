@@ -11,10 +11,11 @@ from algoray.datasets.imagenet.source import ImageSource
 from algoray.runner.data import Share
 from algoray.runner.facts import OFFICIAL_GPUS, Facts
 from algoray.runner.system.machine import local_cpus
+from algoray.trials.messages import MEASURING_SEED
 from algoray.trials.sources import Opener
 from algoray.trials.worker import loader_rates
 from algoray.trials.worker.loader_counts import fewest, most_loaders
-from algoray.trials.worker.loaders import Launch
+from algoray.trials.worker.loaders import BatchMaker, LoaderPool
 from algoray.workloads.registry import base_name, find_facts
 
 
@@ -67,23 +68,23 @@ class Bench:
     batch_size: int
     counts: list[int]
     at_least_s: float
-    launch: Launch | None
+    pool: LoaderPool
     say: Callable[[str], None]
 
     def measure(self, cache: str, reopen: Opener) -> Loading:
         # One GPU's part of each batch, which is what a PyTorch trainer draws.
         share = Share(self.batch_size, 0, math.gcd(self.batch_size, OFFICIAL_GPUS))
-        source, seed = reopen(), loader_rates.MEASURING_SEED
+        source, seed = reopen(), MEASURING_SEED
         cpu_s = loader_rates.batch_cpu_s(source, share, self.at_least_s)
-        if source.costly:
-            cpu_s += loader_rates.hand_over_cpu_s(source.train_batch(seed, 0, share))
 
         @functools.cache
         def rate(count: int) -> float:
             self.say(f"Timing {self.facts.name} ({cache}) with --loader-workers {count}.")
             if count:
-                how = (share, count, self.launch, self.at_least_s)
-                return share.size * loader_rates.loaders_per_s(reopen, source.fingerprint, *how)
+                maker = BatchMaker(reopen, source.fingerprint, seed, share, 0)
+                return share.size * loader_rates.loaders_per_s(
+                    maker, count, self.pool, self.at_least_s
+                )
             batches = (source.train_batch(seed - 1, index, share) for index in itertools.count())
             return share.size * loader_rates.batches_per_s(batches, 0, self.at_least_s)
 

@@ -1,21 +1,32 @@
-"""`algoray bench step`: a workload's step time, beside the reference and the other framework."""
+"""The jobs of `algoray bench step` and `algoray calibrate`, which time a workload's step."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from algoray.trials.messages import Layout, MemoryBoard, Plan
+from algoray.runner.data import Source
+from algoray.runner.records.calibration import Calibration
+from algoray.trials.messages import Plan
 from algoray.trials.sources import open_source
-from algoray.trials.worker import preflight
+from algoray.trials.worker import calibrating, preflight
 from algoray.trials.worker.context import WorkerContext
-from algoray.trials.worker.failures import explain
 from algoray.trials.worker.feed import choose_feed
 from algoray.trials.worker.step_timing import Length, time_steps
 
 
+def _opened(plan: Plan, context: WorkerContext) -> Source:
+    context.enter("opening the data")
+    return preflight.everywhere(context, lambda: open_source(plan.facts, plan.config))
+
+
+def calibrate(plan: Plan, context: WorkerContext) -> Calibration:
+    """Return a new calibration, which takes the place of any earlier one."""
+    return calibrating.calibrate(plan, context, _opened(plan, context), replace=True)
+
+
 def measure(plan: Plan, length: Length, context: WorkerContext) -> dict[str, Any]:
     """Return one workload's figures in one framework; it is the job of every worker."""
-    source = preflight.everywhere(context, lambda: open_source(plan.facts, plan.config))
+    source = _opened(plan, context)
     feed, facts = choose_feed(plan, context, source), plan.facts
     timed = time_steps(plan, context, source, feed, length)
     full_size = plan.config.size == "full"
@@ -30,16 +41,8 @@ def measure(plan: Plan, length: Length, context: WorkerContext) -> dict[str, Any
         "step_hint": facts.step_hint,
         "projected_hours": timed.step_s * facts.step_hint / 3600,
         "budget_hours": facts.budget_s / 3600,
-        "warnings": context.report.warnings,
+        "warnings": list(context.warnings),
     }
-
-
-def measure_alone(plan: Plan, length: Length, layout: Layout) -> dict[str, Any]:
-    """Return the figures of one worker that needs no cluster."""
-    try:
-        return measure(plan, length, WorkerContext(layout, MemoryBoard(), "bench"))
-    except Exception as error:
-        raise explain(error) from None
 
 
 def framework_ratios(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:

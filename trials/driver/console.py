@@ -2,27 +2,30 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from algoray.runner.control import Control
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
-from algoray.trials.messages import Plan, Word, WorkerStatus
+from algoray.trials.messages import Plan, WorkerStatus
 
 # Off a terminal, a line comes with each evaluation but not more often than the first figure,
 # and at least as often as the second.
 _PLAIN_S = (1.0, 60.0)
 
 
-def progress_line(plan: Plan, report: WorkerStatus) -> str:
-    schedule, target = plan.schedule, plan.facts.target
-    if not report.training:
+def progress_line(plan: Plan, status: WorkerStatus) -> str:
+    schedule, target, row = plan.schedule, plan.facts.target, status.evaluation
+    if not status.training:
         return "Starting the workers"
-    value = report.evaluation.get(f"validation/{target.metric}")
-    metric = "not measured yet" if value is None else f"{value:.5g}"
+    value = row.get(f"validation/{target.metric}")
+    metric = (
+        "not measured yet" if value is None else f"{value:.5g} at step {row['global_step']:,.0f}"
+    )
     return (
-        f"step {report.step:,}  clock {report.clock_s:,.1f} of {schedule.budget_s:,g} s  "
+        f"step {status.step:,}  clock {status.clock_s:,.1f} of {schedule.budget_s:,g} s  "
         f"{target.metric} {metric} (target {target.validation:g})"
     )
 
@@ -39,8 +42,8 @@ class Quiet:
     def say(self, text: str) -> None:
         pass
 
-    def follow(self, report: WorkerStatus, word: Word) -> None:
-        pass
+    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+        return Control()
 
 
 class Console:
@@ -50,26 +53,29 @@ class Console:
         self._plan = plan
         self._live = live
         self._shown = time.monotonic()
-        self._lines = 0
+        self._status = WorkerStatus()
         self._evaluated: float | None = None
 
     def say(self, text: str) -> None:
         say(self._live, text)
 
-    def follow(self, report: WorkerStatus, word: Word) -> None:
-        # The count starts again with each attempt.
-        if (new := report.lines_printed - self._lines) > 0:
-            self.say("\n".join(report.printed[-new:]))
-        self._lines = report.lines_printed
+    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+        for self._status in news:
+            if self._status.new_lines:
+                self.say("\n".join(self._status.new_lines))
+        self._show(self._status)
+        return Control()
+
+    def _show(self, status: WorkerStatus) -> None:
         if self._live:
             from rich.text import Text
 
-            self._live.update(Text(progress_line(self._plan, report)))
+            self._live.update(Text(progress_line(self._plan, status)))
             return
-        evaluated, quiet_s = report.evaluation.get("global_step"), time.monotonic() - self._shown
+        evaluated, quiet_s = status.evaluation.get("global_step"), time.monotonic() - self._shown
         news = evaluated != self._evaluated and (quiet_s > _PLAIN_S[0] or self._evaluated is None)
         if news or quiet_s > _PLAIN_S[1]:
-            self.say(progress_line(self._plan, report))
+            self.say(progress_line(self._plan, status))
             self._shown, self._evaluated = time.monotonic(), evaluated
 
 
@@ -92,9 +98,10 @@ def summary(result: Result) -> str:
     metric, goal = result.target["metric"], result.target["value"]
     value = result.metrics.get(metric)
     measured = f"{metric} {value:.5g}" if value is not None else f"no finite {metric}"
+    seconds = "benchmark seconds" if result.time_scale else "s"
     if result.time_to_target_s is not None:
         verdict = (
-            f"reached the target of {goal:g} in {result.time_to_target_s:,.2f} s and "
+            f"reached the target of {goal:g} in {result.time_to_target_s:,.2f} {seconds} and "
             f"{counted(result.steps_to_target or 0, 'step')}"
         )
     else:
@@ -105,8 +112,9 @@ def summary(result: Result) -> str:
     rows = {
         "Last evaluation": measured if result.metrics else "none",
         "Steps": f"{result.steps:,} at batch size {result.batch_size}",
-        "On the clock": f"{result.submission_time_s:,.2f} of {result.budget_s:,g} s, "
-        f"{result.data_wait_s:,.2f} s of it waiting for data",
+        "On the clock": f"{result.submission_time_s:,.2f} of {result.budget_s:,g} {seconds}, "
+        + f"really {result.raw_submission_time_s:,.2f} s, " * bool(result.time_scale)
+        + f"{result.data_wait_s:,.2f} s of it waiting for data",
         "Off the clock": f"{result.eval_time_s:,.2f} s evaluating, "
         f"{result.logging_time_s:,.2f} s logging",
         "Departures": f"\n{'':19}".join(result.departures) or "none",

@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.options.config import Options
 from algoray.runner.system.machine import local_cpus, local_gpus
 from algoray.runner.wording import counted
-from algoray.trials.messages import Layout
+from algoray.trials.messages import Layout, Plan
+from algoray.trials.requirements import check_batch
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,17 @@ def this_machine() -> Node:
     return Node(local_cpus(), len(gpus), gpus[0] if gpus else None)
 
 
+def has_gpus_of(node: Node, accelerator: str | None) -> bool:
+    return bool(node.gpus) and _matches(node, accelerator)
+
+
+def _matches(node: Node, accelerator: str | None) -> bool:
+    return (accelerator or "").lower() in (node.accelerator or "").lower()
+
+
 def _room(nodes: Sequence[Node], gpu: bool, accelerator: str | None, devices: int) -> list[int]:
     """Return how many workers each node holds, the largest first."""
-    wanted = (accelerator or "").lower()
-    fitting = [node for node in nodes if wanted in (node.accelerator or "").lower()]
+    fitting = [node for node in nodes if _matches(node, accelerator)]
     return sorted((node.gpus // devices if gpu else node.cpus for node in fitting), reverse=True)
 
 
@@ -131,3 +140,36 @@ def side_by_side(layout: Layout, nodes: Sequence[Node]) -> int:
         trials += 1
         room[: len(layout.per_node)] = [r - n for r, n in zip(room, layout.per_node, strict=False)]
     return trials
+
+
+def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:
+    """Return the trial's layout on these nodes, or say all that is wrong with it."""
+    config, complaints = plan.config, []
+    layout = choose_layout(config, nodes, check=False)
+    checks: list[Callable[[], object]] = [
+        lambda: check_batch(plan.known_batch_size() or layout.devices, layout.devices),
+        lambda: check_batch(config.eval_batch_size or 0, layout.devices, "evaluation batch size"),
+        lambda: choose_layout(config, nodes, check=config.wait_for_nodes is None),
+    ]
+    for check in checks:
+        try:
+            check()
+        except UsageError as error:
+            complaints.append(str(error))
+    if complaints:
+        raise UsageError("\n".join(reversed(complaints)))
+    return layout
+
+
+def lay_out_again(options: Options, layout: Layout, nodes: Sequence[Node]) -> Layout:
+    """Return the same workers and devices on the nodes that are left, or wait for the old ones."""
+    same = {
+        "workers": layout.workers,
+        "devices_per_worker": layout.devices_per_worker,
+        "device": "gpu" if layout.gpu else "cpu",
+    }
+    with suppress(UsageError):
+        return replace(
+            choose_layout(options.model_copy(update=same), nodes), threads=layout.threads
+        )
+    return layout

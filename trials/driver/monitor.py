@@ -1,16 +1,29 @@
-"""The supervisor's side of one attempt: reading the workers' reports, and answering."""
+"""The driver's side of one attempt: reading the workers' statuses, and steering them."""
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from algoray.runner.errors import AlgorayError, WorkerLostError
+from algoray.runner.control import Control
+from algoray.runner.errors import AlgorayError, HungError, SuspendedError, WorkerLostError
 from algoray.runner.options.config import Options
 from algoray.trials.driver.layout import Node
-from algoray.trials.messages import Board, Layout, Word, WorkerStatus
-from algoray.trials.worker.context import Job
+from algoray.trials.mailbox import Mailbox
+from algoray.trials.messages import Layout, Phase, WorkerStatus, worker_address
 
 TICK_S = 0.1
+# How long each phase may show no progress, as a multiple of --frozen-after.
+_PATIENCE: dict[Phase, int] = {
+    "starting": 15,
+    "opening the data": 600,
+    "setting up": 15,
+    "compiling": 60,
+    "training": 15,
+    "evaluating": 15,
+    "saving": 60,
+}
+# Imports alone may take most of this on a busy machine.
+_LEAST_PATIENCE_S = 60.0
 
 
 class View(Protocol):
@@ -18,67 +31,84 @@ class View(Protocol):
 
     def say(self, text: str) -> None: ...
 
-    def follow(self, report: WorkerStatus, word: Word) -> None:
-        """Take rank 0's latest report, and change the word to the workers if need be."""
+    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+        """Take rank 0's statuses since the last call, and return what is asked of the workers."""
 
 
 class Monitor:
-    def __init__(self, board: Board, attempt: str, layout: Layout, view: View) -> None:
-        self.board, self.attempt, self.layout, self.view = board, attempt, layout, view
-        self.reports = [WorkerStatus() for _ in range(layout.workers)]
-        # When each worker's report last changed.
+    def __init__(
+        self, mailbox: Mailbox, attempt: str, layout: Layout, options: Options, view: View
+    ) -> None:
+        self.mailbox, self.attempt, self.layout = mailbox, attempt, layout
+        self.options, self.view = options, view
+        self.statuses = [WorkerStatus(rank) for rank in range(layout.workers)]
+        # When each worker was last heard, and when any last got on with its work.
         self.heard = [time.monotonic()] * layout.workers
-        self.word = Word()
-        # Whether the workers were suspended because one of their nodes is about to go.
-        self.draining = False
-        # Called at each tick; it may raise to end the attempt.
-        self.check: Callable[[], None] = lambda: None
-        self._posted = self.word.dumps()
+        self._progressed = time.monotonic()
+        self.control = Control()
         self._warned: set[str] = set()
 
     @property
     def done(self) -> bool:
-        return all(report.done for report in self.reports)
+        return all(status.done for status in self.statuses)
 
     def tick(self) -> None:
-        """Exchange news; raises a worker's error."""
-        self._read()
-        self.view.follow(self.reports[0], self.word)
-        if self.error():
-            self._read()  # A failure's cause is posted before its effects, but may be read after.
-        if error := self.error():
-            raise error
-        self.check()
-        self.announce()
+        """Exchange news; raises whatever ends the attempt early."""
+        self.steer(self.view.follow(self._read()))
+        failed = [status for status in self.statuses if status.failure]
+        if failed:
+            # The failure that explains the others.
+            failed.sort(key=lambda s: (isinstance(s.failure, WorkerLostError), s.unix_s))
+            raise failed[0].failure or AlgorayError()
+        if self.done:
+            return
+        if self.control.abort or (self.control.suspend and not self.statuses[0].training):
+            raise SuspendedError("Stopped. Carry on with --resume.")
+        self._check_progress()
 
-    def announce(self) -> None:
-        if (text := self.word.dumps()) != self._posted:
-            self.board.post(f"{self.attempt}/word", text)
-            self._posted = text
+    def steer(self, control: Control) -> None:
+        if (control := self.control | control) != self.control:
+            self.control = control
+            for rank in range(self.layout.workers):
+                self.mailbox.send(worker_address(self.attempt, rank), control)
 
-    def error(self) -> AlgorayError | None:
-        """Return the failure that explains the others, if any worker has failed."""
-        failed = [report for report in self.reports if report.failure]
-        failed.sort(key=lambda r: (isinstance(r.error(), WorkerLostError), (r.failure or "")[-1]))
-        return failed[0].error() if failed else None
-
-    def _read(self) -> None:
-        for rank, before in enumerate(self.reports):
-            report = WorkerStatus.loads(self.board.read(f"{self.attempt}/{rank}"))
-            if report.beats != before.beats:
-                self.reports[rank], self.heard[rank] = report, time.monotonic()
-            for warning in (text for text in report.warnings if text not in self._warned):
+    def _read(self) -> list[WorkerStatus]:
+        news: list[WorkerStatus] = self.mailbox.receive(self.attempt)
+        for status in news:
+            if status.activity != self.statuses[status.rank].activity:
+                self._progressed = time.monotonic()
+            self.statuses[status.rank], self.heard[status.rank] = status, time.monotonic()
+            for warning in (text for text in status.warnings if text not in self._warned):
                 self._warned.add(warning)
                 self.view.say(f"Warning: {warning}")
+        return [status for status in news if status.rank == 0]
+
+    def _check_progress(self) -> None:
+        started = [status for status in self.statuses if status.pid]
+        if not started:
+            return
+        leader, frozen_s = self.statuses[0], self.options.frozen_after
+        limit_s = max(_LEAST_PATIENCE_S, *(frozen_s * _PATIENCE[s.phase] for s in started))
+        if leader.past_budget and leader.phase == "training":
+            limit_s = frozen_s  # Nothing that this step may yet do can count.
+        if time.monotonic() - self._progressed > limit_s:
+            places = "".join(f"\n  rank {s.rank} on {s.host}: {s.place}" for s in started)
+            raise HungError(
+                f"The trial has hung for {limit_s:g} s; if it was only slow, raise "
+                f"--frozen-after.{places}"
+            )
 
 
 class Launcher(Protocol):
     """Starts workers: in this process, or on a cluster."""
 
-    board: Board
+    mailbox: Mailbox
 
-    def nodes(self) -> Sequence[Node]:
+    def nodes(self, options: Options) -> Sequence[Node]:
         """Return the nodes that there are or may be."""
 
-    def run(self, job: Job, options: Options, monitor: Monitor) -> None:
-        """Run the job on the watch's layout, ticking the watch until all are done or it raises."""
+    def run(self, job: Callable[[Any], Any], monitor: Monitor) -> None:
+        """Run the job on the monitor's layout, ticking it until all are done or it raises."""
+
+    def release(self) -> None:
+        """Give up the workers, which may have been started again for a further attempt."""

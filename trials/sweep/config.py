@@ -1,15 +1,26 @@
 """The options of a sweep."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
-from algoray.runner.options.config import Count, Duration, Options
+from algoray.runner.options.config import Count, Duration, Options, Seconds
 from algoray.runner.options.hyperparameters import Point
 
 
 def _listed(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _named(name: str) -> BeforeValidator:
+    """Accept this name, or from Python any object, which is checked where Tune is imported."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() != name:
+            raise ValueError(f"it must be {name!r}")
+        return name if isinstance(value, str) else value
+
+    return BeforeValidator(check)
 
 
 class SweepConfig(Options, frozen=True):
@@ -29,9 +40,27 @@ class SweepConfig(Options, frozen=True):
     """Checkpoint and stop the whole sweep after this long, such as `90m` or `2d`."""
     prune: bool = True
     """Stop or skip the trials that cannot change a workload's time."""
-    scheduler: Literal["asha"] | None = None
-    """Also stop trials that lag behind their siblings; outside the rules."""
-    search: Literal["optuna"] | None = None
-    """Choose each point from the results so far; outside the rules."""
+    max_gpu_hours: Seconds | None = None
+    """Checkpoint and stop the whole sweep once this command has held GPUs for so many hours."""
+    give_up: Annotated[Seconds, Field(ge=1)] | None = None
+    """Stop a trial that is so many times behind every published one that reached the target."""
+    scheduler: Annotated[Any, _named("asha")] = None
+    """`asha` also stops trials that lag behind their siblings; outside the rules."""
+    search: Annotated[Any, _named("optuna")] = None
+    """`optuna` chooses each point from the results so far; outside the rules."""
     dry_run: bool = False
     """Show the plan and its worst-case GPU hours, and run nothing."""
+
+    @property
+    def prunes(self) -> bool:
+        # A trial that goes on past its target is wanted for its own sake.
+        return self.prune and self.stop_at_target
+
+    @property
+    def ways(self) -> dict[str, str | None]:
+        """The names of the scheduler and the searcher."""
+        given = {"scheduler": self.scheduler, "search": self.search}
+        return {
+            kind: way if isinstance(way, str | None) else type(way).__name__
+            for kind, way in given.items()
+        }

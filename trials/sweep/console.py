@@ -6,19 +6,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from algoray.trials.driver.console import progress_line, say
-from algoray.trials.sweep.scheduler import SweepTrial
+from algoray.trials.sweep.trial import SweepTrial
 
 _ROWS = 20
 _REDRAW_S = 0.25
 _PLAIN_EVERY_S = 60.0
 
 
-def _detail(slot: SweepTrial) -> str:
-    if (result := slot.result) is None:
-        return progress_line(slot.plan, slot.report) if slot.running else ""
+def _detail(trial: SweepTrial) -> str:
+    if (result := trial.result) is None:
+        return progress_line(trial.plan, trial.status) if trial.running else ""
     if result.time_to_target_s is not None:
         return f"in {result.time_to_target_s:,.2f} s"
     return f"after {result.submission_time_s:,.2f} s" if result.steps else "without a step"
+
+
+class QuietSweep:
+    def say(self, text: str) -> None:
+        pass
+
+    def show(self, trials: Sequence[SweepTrial]) -> None:
+        pass
 
 
 class SweepConsole:
@@ -35,28 +43,30 @@ class SweepConsole:
             self._said.add(warning)
             say(self._live, f"Warning: {warning}" if mark else text)
 
-    def show(self, slots: Sequence[SweepTrial]) -> None:
+    def show(self, trials: Sequence[SweepTrial]) -> None:
         quiet_s = time.monotonic() - self._shown
         if self._live:
             if quiet_s > _REDRAW_S:
-                self._live.update(_table(slots))
+                self._live.update(_table(trials))
                 self._shown += quiet_s
             return
         overdue = quiet_s > _PLAIN_EVERY_S
-        for slot in slots:
-            if self._states.setdefault(slot, "waiting") != slot.state or (overdue and slot.running):
-                self._states[slot], self._shown = slot.state, time.monotonic()
-                self.say(f"{slot.label}: {slot.state}  {_detail(slot)}".rstrip())
+        for trial in trials:
+            if self._states.setdefault(trial, "waiting") != trial.state or (
+                overdue and trial.running
+            ):
+                self._states[trial], self._shown = trial.state, time.monotonic()
+                self.say(f"{trial.label}: {trial.state}  {_detail(trial)}".rstrip())
 
 
-def _table(slots: Sequence[SweepTrial]) -> Any:
+def _table(trials: Sequence[SweepTrial]) -> Any:
     from rich.table import Table
     from rich.text import Text
 
-    counts = collections.Counter(slot.state for slot in slots)
+    counts = collections.Counter(trial.state for trial in trials)
     caption = ", ".join(f"{count} {state}" for state, count in counts.items())
     table = Table("trial", "state", "", box=None, caption=caption, caption_justify="left")
-    chosen = sorted(slots, key=lambda slot: (not slot.running, slot.result is None))[:_ROWS]
-    for slot in sorted(chosen, key=slots.index):
-        table.add_row(*map(Text, (slot.label, slot.state, _detail(slot))))
+    chosen = sorted(trials, key=lambda trial: (not trial.running, trial.result is None))[:_ROWS]
+    for trial in sorted(chosen, key=trials.index):
+        table.add_row(*map(Text, (trial.label, trial.state, _detail(trial))))
     return table

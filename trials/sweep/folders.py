@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from algoray.runner.errors import UsageError
-from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
 from algoray.trials import stored
 from algoray.trials.driver import folder, lock
 from algoray.trials.messages import Plan
 from algoray.trials.sweep.planning import Design
+from algoray.trials.sweep.pruning import still_pruned
+from algoray.trials.sweep.trial import SweepTrial
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
@@ -48,6 +49,13 @@ class WorkloadFolders:
                 f"replace all trials of {workload}, or choose another --out."
             )
         self._seed = self._settle_seed()
+        # Whether old trials are still there, to be removed once a new one has taken a step.
+        self.replaces = False
+        for location in self._existing() if config.overwrite else ():
+            with lock.locked(location):  # Refuses one that is running.
+                self.replaces = True
+        self.trials = list(map(self._read, design.plans(workload, self._seed)))
+        self._prune_afresh()
 
     def _existing(self) -> Iterator[str]:
         with storage.opened(self._root) as store:
@@ -57,11 +65,11 @@ class WorkloadFolders:
 
     def _settle_seed(self) -> int:
         config = self._design.config
-        if not config.resume or (stored := self.store.read(_RECORD)) is None:
+        if not config.resume or (text := self.store.read(_RECORD)) is None:
             return secrets.randbits(31) if config.seed is None else config.seed
         path = storage.join(self.store.location, _RECORD)
         try:
-            before = json.loads(stored)
+            before = json.loads(text)
             require_version(before["format_version"], FORMAT_VERSION, path)
             seed = int(before["seed"]) if config.seed is None else config.seed
         except (ValueError, KeyError, TypeError) as error:
@@ -82,23 +90,44 @@ class WorkloadFolders:
             )
         return seed
 
-    def read(self) -> list[tuple[Plan, Result | None]]:
-        """Return each trial's plan, with its result if it is finished; nothing is changed."""
-        plans = self._design.plans(self._workload, self._seed)
+    def _read(self, plan: Plan) -> SweepTrial:
+        """Return the trial, with its result if it is finished; nothing is changed."""
         if not self._design.config.resume:
-            return [(plan, None) for plan in plans]
-        found = []
-        for plan in plans:
-            with storage.opened(plan.folder) as store:
-                if self._design.config.search and (start := stored.stored_start(store)):
-                    plan = plan.changed(hparams=start["config"].hparams)
-                found.append(folder.admit(plan, store))
-        return found
+            return SweepTrial(plan)
+        with storage.opened(plan.folder) as store:
+            start = stored.stored_start(store)
+            if self._design.config.search and start:
+                plan = plan.changed(hparams=start["config"].hparams)
+            return SweepTrial(*folder.admit(plan, store), begun=start is not None)
 
-    def begin(self) -> None:
-        # All go before any starts, or an interrupted sweep would leave old and new trials mixed.
-        for location in list(self._existing()) if self._design.config.overwrite else ():
-            remove_trial(location)
+    def _prune_afresh(self) -> None:
+        """Have pruned trials run on, unless the real outcomes of the others still rule them out."""
+        config, ended = self._design.config, {t: t.result for t in self.trials if t.result}
+        pruned_at_s = {
+            t.planned: r.submission_time_s for t, r in ended.items() if r.ended_by == "pruned"
+        }
+        real = {
+            t.planned: r.time_to_target_s
+            for t, r in ended.items()
+            if r.ended_by != "pruned" and (config.give_up or r.ended_by != "gave_up")
+        }
+        kept = (
+            still_pruned((t.planned for t in self.trials), real, pruned_at_s)
+            if config.prunes
+            else set()
+        )
+        for trial, result in ended.items():
+            # The last release recorded a scheduler's stops as pruning too.
+            by_scheduler = result.format_version == 1 and config.scheduler and result.steps
+            if trial.planned not in real and trial.planned not in kept and not by_scheduler:
+                trial.result, trial.was_pruned = None, True
+
+    def begin(self, keep: SweepTrial | None = None) -> None:
+        """Record the sweep, and remove the old trials but for the one that `keep` has replaced."""
+        for location in list(self._existing()) if keep else ():
+            if keep and location != keep.plan.folder:
+                remove_trial(location)
+        self.replaces = False
         record = {"format_version": FORMAT_VERSION, "seed": self._seed, **self._design.outline()}
         with writing(self.store.location):
             self.store.write(_RECORD, strict_json(record))

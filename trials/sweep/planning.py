@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import os
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,11 +41,27 @@ class Design:
     def outline(self) -> dict[str, Any]:
         """Return what must not change at a resume, besides each trial's own configuration."""
         space = self.space and dataclasses.asdict(self.space)
-        ways = {"scheduler": self.config.scheduler, "search": self.config.search}
-        return {"studies": self.studies, "trials": self.trials, "search space": space, **ways}
+        return {
+            "studies": self.studies,
+            "trials": self.trials,
+            "search space": space,
+            **self.config.ways,
+        }
 
-    def plans(self, workload: str, seed: int) -> list[Plan]:
+    @property
+    def name(self) -> str:
+        """A short name that no other sweep under the same root has at the same time."""
+        config, digest = self.config, hashlib.sha256(" ".join(self.workloads).encode()).hexdigest()
+        which = self.workloads[0] if len(self.workloads) == 1 else digest[:8]
+        return f"{config.name or self.entry.name}-{which}-{config.framework}"
+
+    def space_of(self, plan: Plan) -> SearchSpace:
+        assert self.space, "a search needs external tuning"
+        return self.space
+
+    def plans(self, workload: str, seed: int | None = None) -> list[Plan]:
         config = self.config
+        seed = next(s for s in (seed, config.seed, secrets.randbits(31)) if s is not None)
         points: list[list[Point | None]] = [[config.hparams]] * self.studies
         if self.space:
             dealt = search_space.deal(
@@ -52,7 +70,7 @@ class Design:
             points = [list(hand) for hand in dealt]
         given = config.model_fields_set & Options.model_fields.keys()
         shared: dict[str, Any] = {name: getattr(config, name) for name in given}
-        ways = {"scheduler": config.scheduler, "search": config.search}
+        ways = {**config.ways, "give_up": config.give_up and f"margin {config.give_up:g}"}
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
         plans = []
         for study, hand in enumerate(points):
@@ -88,9 +106,19 @@ def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
             "hyperparameters."
         )
     if config.scheduler and config.in_process:
-        raise UsageError("--scheduler asha is Ray Tune's. Leave --in-process out.")
-    require_modules({"optuna": "optuna"} if config.search else {}, "--search optuna")
-    workloads = _expand(config.workloads)
+        raise UsageError("--scheduler is Ray Tune's. Leave --in-process out.")
+    require_modules({"optuna": "optuna"} if config.search == "optuna" else {}, "--search optuna")
+    if config.give_up and not (
+        config.time_scale
+        and config.size == "full"
+        and not config.synthetic
+        and config.target is None
+    ):
+        raise UsageError(
+            "--give-up compares with published trials, so it needs benchmark seconds, the full "
+            "size, real data and the official target. Add --time-scale auto, or leave it out."
+        )
+    workloads = expand_workloads(config.workloads)
     one_study = external and config.workloads == ("qualification",)
     studies = config.studies or (1 if one_study else 3)
     trials = config.trials or (5 if external else 1)
@@ -100,7 +128,7 @@ def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
     return Design(config, entry, workloads, studies, trials, space, local)
 
 
-def _expand(names: tuple[str, ...]) -> tuple[str, ...]:
+def expand_workloads(names: Sequence[str]) -> tuple[str, ...]:
     if not names:
         raise UsageError("No workload is given. Name some, or `all` or `qualification`.")
     workloads: list[str] = []

@@ -1,194 +1,244 @@
-"""Deciding which trial runs next, and how long each may go on."""
+"""Deciding which trial of a sweep runs next, and how long each may go on."""
 
-import json
 import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError
 from algoray.runner.options.config import WAIT_S
-from algoray.runner.progress import Progress
-from algoray.runner.records.result import Result
+from algoray.runner.options.hyperparameters import Point
+from algoray.runner.progress import Ending, Progress
+from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
+from algoray.runner.system.files import writing
 from algoray.trials import stored
 from algoray.trials.driver import lock
 from algoray.trials.driver.interrupts import Interrupts
-from algoray.trials.messages import Board, Plan, Word, WorkerStatus
+from algoray.trials.mailbox import Mailbox
+from algoray.trials.messages import Ended, Notice, WorkerStatus
 from algoray.trials.outcome import result_of
 from algoray.trials.run import record_ending
-from algoray.trials.sweep.planning import Design
-from algoray.trials.sweep.pruning import PlannedTrial, Pruner
-from algoray.trials.sweep.suggestions import suggest
+from algoray.trials.sweep.choosing import Chooser
+from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.folders import WorkloadFolders
+from algoray.trials.sweep.giving_up import published_envelope
+from algoray.trials.sweep.trial import SweepTrial
 
 
-@dataclass(eq=False)
-class SweepTrial:
-    """One trial and all that is known of it."""
+class Search(Protocol):
+    """Chooses points from the results so far."""
 
-    plan: Plan
-    result: Result | None = None
-    running: bool = False
-    # Its own name on the board.
-    key: str = field(default_factory=lambda: secrets.token_hex(6))
-    report: WorkerStatus = field(default_factory=WorkerStatus)
-    word: Word = field(default_factory=Word)
-    said: int = 0
+    def suggest(self, trial: SweepTrial) -> Point | Ending | None:
+        """Return the trial's point, the ending with which to skip it, or None for "not yet"."""
 
-    def __post_init__(self) -> None:
-        config = self.plan.config
-        point = config.hparams and json.dumps(config.hparams, sort_keys=True)
-        budget_s = self.plan.schedule.budget_s
-        self.planned = PlannedTrial(config.study, config.trial, budget_s, point or None)
-        self.workload = config.workload
-        self.label = f"{config.workload} study {config.study} trial {config.trial}"
+    def tell(self, trial: SweepTrial) -> None:
+        """Take note of a trial's result."""
 
-    @property
-    def state(self) -> str:
-        return self.result.status if self.result else "running" if self.running else "waiting"
+
+class SweepView(Protocol):
+    def say(self, text: str) -> None: ...
+    def show(self, trials: Sequence[SweepTrial]) -> None: ...
 
 
 @dataclass
 class SweepScheduler:
-    """An executor asks for `next_slot`, calls `tick` often, and tells when one has `ended`."""
+    """An executor asks for `next_trial`, runs it with a `Relay`, and calls `tick` often."""
 
-    design: Design
-    slots: Sequence[SweepTrial]
-    board: Board
+    config: SweepConfig
+    workloads: Sequence[WorkloadFolders]
+    mailbox: Mailbox
     interrupts: Interrupts
-    deadline: float
-    say: Callable[[str], None]
-    show: Callable[[Sequence[SweepTrial]], None]
-    # Says whether a trial's newest evaluation lags so far behind that it should stop.
-    lags: Callable[[SweepTrial], bool] = lambda slot: False
+    view: SweepView
+    # How many trials may run at once just now.
+    room: Callable[[], int]
+    devices_per_trial: int
+    began: float
+    search: Search | None = None
+    address: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __post_init__(self) -> None:
-        config = self.design.config
-        # Whether no trial has had workers for as long as one may wait for nodes.
-        self.starved = False
-        self._last_worked = time.monotonic()
-        # A trial that goes on past its target is wanted for its own sake.
-        self._prunes = config.prune and config.stop_at_target
-        self._by_trial = {(slot.workload, slot.planned): slot for slot in self.slots}
-        self._pruners = {
-            workload: Pruner(slot.planned for slot in self.slots if slot.workload == workload)
-            for workload in self.design.workloads
+        self.trials = [trial for workload in self.workloads for trial in workload.trials]
+        self.running: dict[str, SweepTrial] = {}
+        # Why the sweep is stopping early, as the option or the lack that is the cause.
+        self.stopped_by: str | None = None
+        self._stopped_at = math.inf
+        self._device_s, self._ticked = 0.0, time.monotonic()
+        self._last_worked = self._ticked
+        self._by_planned = {trial.planned: trial for trial in self.trials}
+        self._folders = {trial: w for w in self.workloads for trial in w.trials}
+        self._chooser = Chooser(self._by_planned)
+        # A workload's first trial runs alone until its first step, if that settles something.
+        self._unopened = {
+            w for w in self.workloads if w.replaces or self.config.time_scale == "auto"
         }
-        for slot in self.slots:
-            if slot.result:
-                self._note(slot, slot.result)
+        for workload in self.workloads:
+            if not workload.replaces:
+                workload.begin()
+        for trial in self.trials:
+            if trial.result:
+                self._note(trial, trial.result)
 
     @property
-    def stopping(self) -> bool:
-        return self.starved or bool(self.interrupts.number) or time.monotonic() > self.deadline
+    def finished(self) -> bool:
+        return not self.running and (self._control().suspend or not self._chooser.next_trial())
+
+    def has_room(self) -> bool:
+        return sum(not trial.paused for trial in self.running.values()) < self.room()
 
     def next_trial(self) -> SweepTrial | None:
-        """Return the trial to start now, or None once there will be no more."""
-        while not self.stopping and (slot := self._most_useful()):
-            if self.design.config.search and not _begun(slot.plan):
-                self._choose_point(slot)
-            if self._prunes and self._pruners[slot.workload].bound_s(slot.planned) == 0:
-                self._skip(slot)
+        """Return a trial to start now, if there is one; its plan is final."""
+        while not self._control().suspend and (planned := self._chooser.next_trial()):
+            trial = self._by_planned[planned]
+            workload = self._folders[trial]
+            if workload in self._unopened and any(t.running for t in workload.trials):
+                return None
+            if self.config.prunes and self._chooser.bound_s(planned) == 0:
+                self._record(trial, "pruned")
                 continue
-            self._pruners[slot.workload].running(slot.planned)
-            slot.running = True
-            self._steer(slot)
-            self.show(self.slots)
-            return slot
+            if not self.has_room():
+                return None
+            if self.search and not trial.begun:
+                if (point := self.search.suggest(trial)) is None:
+                    return None
+                if isinstance(point, str):
+                    self._record(trial, point)
+                    continue
+                trial.plan = trial.plan.changed(hparams=point)
+            return self._start(trial)
         return None
 
-    def _most_useful(self) -> SweepTrial | None:
-        """Prefer the workload with the fewest running trials, whose bounds then come in time."""
-        heads = [
-            self._by_trial[workload, trial]
-            for workload, pruner in self._pruners.items()
-            if (trial := pruner.next_trial())
-        ]
-        busy = [slot.workload for slot in self.slots if slot.running]
-        return min(heads, key=lambda slot: busy.count(slot.workload), default=None)
-
-    def _choose_point(self, slot: SweepTrial) -> None:
-        assert self.design.space, "a search needs external tuning"
-        place = slot.workload, slot.planned.study
-        siblings = [s.result for s in self.slots if (s.workload, s.planned.study) == place]
-        known = [result for result in siblings if result and result.steps]
-        point = suggest(self.design.space, known, self.design.trials, slot.plan.seed)
-        slot.plan = slot.plan.changed(hparams=point)
-
-    def _skip(self, slot: SweepTrial) -> None:
-        with lock.locked(slot.plan.folder) as held:
-            self._note(slot, record_ending(slot.plan, held.store, "pruned"))
-        self.show(self.slots)
+    def _start(self, trial: SweepTrial) -> SweepTrial:
+        if trial.was_pruned:
+            with lock.locked(trial.plan.folder) as held, writing(trial.plan.folder):
+                held.store.remove(RESULT)
+        trial.plan = trial.plan.changed(overwrite=self._folders[trial].replaces)
+        self._chooser.running(trial.planned)
+        trial.running, self.running[trial.key] = True, trial
+        self.view.show(self.trials)
+        return trial
 
     def tick(self) -> None:
-        if any(slot.running and slot.report.beats for slot in self.slots):
-            self._last_worked = time.monotonic()
-        elif time.monotonic() - self._last_worked > (self.design.config.wait_for_nodes or WAIT_S):
-            self.starved = True
-        for slot in self.slots:
-            if slot.running:
-                self._hear(slot)
-                self._steer(slot)
-        self.show(self.slots)
-
-    def _hear(self, slot: SweepTrial) -> None:
-        before, slot.report = slot.report, WorkerStatus.loads(self.board.read(f"{slot.key}/report"))
-        self._pruners[slot.workload].running(slot.planned, slot.report.saved_s)
-        if slot.report.evaluation not in ({}, before.evaluation) and self.lags(slot):
-            slot.word.bound_s = 0.0
-        said = json.loads(self.board.read(f"{slot.key}/said") or "[]")
-        for text in said[slot.said :]:
-            self.say(f"{slot.label}: {text}")
-        slot.said = len(said)
-
-    def _steer(self, slot: SweepTrial) -> None:
-        bound_s = self._pruners[slot.workload].bound_s(slot.planned) if self._prunes else math.inf
-        if bound_s < slot.planned.budget_s:
-            slot.word.bound_s = min(slot.word.bound_s, bound_s)
-        slot.word.suspend = self.stopping
-        slot.word.abort = self.interrupts.out_of_patience()
-        self.board.post(f"{slot.key}/word", slot.word.dumps())
-
-    def ended(self, slot: SweepTrial, error: str | None) -> None:
-        self._hear(slot)
-        slot.running, result = False, None
-        self.board.clear(slot.key)
-        with storage.opened(slot.plan.folder) as store, suppress(AlgorayError, OSError):
-            result = stored.stored_result(store)
-        if result and result.status != "failed":
-            self._note(slot, result)
-        elif error:
-            self._note(
-                slot, result if result and result.error == error else _fail(slot.plan, error)
+        """Take the trials' news, and send each what follows from it."""
+        for key, message in self.mailbox.receive(self.address):
+            if trial := self.running.get(key):
+                self._hear(trial, message)
+        self._check_limits()
+        control = self._control()
+        for trial in self.running.values():
+            bound_s = self._chooser.bound_s(trial.planned) if self.config.prunes else math.inf
+            self.steer(
+                trial, control | Control(bound_s) if bound_s < trial.planned.budget_s else control
             )
-            self.say(f"{slot.label} failed:\n{error}")
-        self.show(self.slots)
+        self.view.show(self.trials)
 
-    def abort(self) -> None:
-        """Have all running trials stop without a checkpoint."""
-        for slot in self.slots:
-            if slot.running:
-                self.board.post(f"{slot.key}/word", Word(abort=True).dumps())
+    def steer(self, trial: SweepTrial, control: Control) -> None:
+        if (control := trial.control | control) != trial.control:
+            trial.control = control
+            self.mailbox.send(trial.key, control)
 
-    def _note(self, slot: SweepTrial, result: Result) -> None:
-        slot.result, pruner = result, self._pruners[slot.workload]
-        if result.status == "failed":
-            pruner.failed(slot.planned)
-        elif result.status == "pruned":
-            pruner.pruned(slot.planned)
+    def stop(self, trial: SweepTrial) -> None:
+        """End a trial for which a Tune scheduler has no more use."""
+        if trial.paused:
+            self._leave(trial)
+            self._record(trial, "scheduler")
+        elif trial.running:
+            self.steer(trial, Control(stop="scheduler"))
+
+    def ended(self, trial: SweepTrial, ending: Ended) -> None:
+        if ending.paused:
+            trial.paused, trial.status, trial.control = True, WorkerStatus(), Control()
+            trial.plan = trial.plan.changed(resume=True, overwrite=False)
+            return
+        self._leave(trial)
+        if ending.result:
+            self._open(trial)
+            self._note(trial, ending.result)
+        elif ending.error:
+            self.view.say(f"{trial.label} failed:\n{ending.error}")
+            self._note(trial, self._failure(trial, ending.error))
+        self.view.show(self.trials)
+
+    def _leave(self, trial: SweepTrial) -> None:
+        trial.running = trial.paused = False
+        del self.running[trial.key]
+        self._chooser.failed(trial.planned)  # Frees its place, and settles nothing.
+
+    def _hear(self, trial: SweepTrial, message: WorkerStatus | Notice | Ended) -> None:
+        if isinstance(message, Notice):
+            self.view.say(f"{trial.label}: {message.text}")
+        elif isinstance(message, Ended):
+            self.ended(trial, message)
         else:
-            pruner.finished(slot.planned, result.time_to_target_s)
+            trial.status = message
+            trial.evaluations += message.new_evaluations
+            self._chooser.running(trial.planned, message.saved_s)
+            if message.step > 1 or message.new_evaluations:
+                self._open(trial)
+            if message.new_evaluations and self._far_behind(trial):
+                self.steer(trial, Control(stop="gave_up"))
 
+    def _far_behind(self, trial: SweepTrial) -> bool:
+        margin = self.config.give_up
+        if not margin or (envelope := published_envelope(trial.workload)) is None:
+            return False
+        return envelope.gives_up(trial.evaluations, trial.planned.budget_s, margin)
 
-def _begun(plan: Plan) -> bool:
-    with storage.opened(plan.folder) as store:
-        return stored.carries_on(plan, store) is not None
+    def _open(self, first: SweepTrial) -> None:
+        """Let a workload's other trials go, now that one has taken a step."""
+        if (workload := self._folders[first]) not in self._unopened:
+            return
+        self._unopened.remove(workload)
+        if workload.replaces:
+            workload.begin(keep=first)
+            for trial in workload.trials:
+                if trial.result and trial.result.error:
+                    trial.result = self._failure(trial, trial.result.error)
 
+    def _check_limits(self) -> None:
+        config, now = self.config, time.monotonic()
+        working = sum(bool(trial.status.pid) for trial in self.running.values())
+        self._device_s += working * self.devices_per_trial * (now - self._ticked)
+        self._ticked, self._last_worked = now, now if working else self._last_worked
+        reasons = {
+            "--time-limit": now - self.began > (config.time_limit or math.inf),
+            "--max-gpu-hours": self._device_s > 3600 * (config.max_gpu_hours or math.inf),
+            "nodes": now - self._last_worked > (config.wait_for_nodes or WAIT_S)
+            and not config.in_process,
+        }
+        if not self.stopped_by and any(reasons.values()):
+            self.stopped_by, self._stopped_at = max(reasons, key=reasons.__getitem__), now
 
-def _fail(plan: Plan, error: str) -> Result:
-    """Return the record of a trial whose own supervisor could not leave one."""
-    with suppress(AlgorayError, OSError), lock.locked(plan.folder) as held:
-        return record_ending(plan, held.store, None, error=error)
-    return result_of(plan, Progress(), error=error)
+    def _control(self) -> Control:
+        # A trial that has no checkpoint by then is hung, or would overrun the limit by far.
+        overdue = time.monotonic() - self._stopped_at > 2 * self.config.frozen_after
+        return self.interrupts.control() | Control(suspend=bool(self.stopped_by), abort=overdue)
+
+    def _record(self, trial: SweepTrial, ending: Ending) -> None:
+        with lock.locked(trial.plan.folder) as held:
+            self._note(trial, record_ending(trial.plan, held.store, ending))
+
+    def _failure(self, trial: SweepTrial, error: str) -> Result:
+        """Return the trial's record of this error, writing it unless old results would be lost."""
+        with suppress(AlgorayError, OSError):
+            with storage.opened(trial.plan.folder) as store:
+                began = stored.carries_on(trial.plan, store)
+                if began and (own := stored.stored_result(store)) and own.error in (error, None):
+                    return own
+            if began or not self._folders[trial].replaces:
+                with lock.locked(trial.plan.folder) as held:
+                    return record_ending(trial.plan, held.store, None, error=error)
+        return result_of(trial.plan, Progress(), error=error)
+
+    def _note(self, trial: SweepTrial, result: Result) -> None:
+        trial.result = result
+        if result.status == "failed" and result.time_to_target_s is None:
+            self._chooser.failed(trial.planned)
+        else:
+            self._chooser.finished(trial.planned, result.time_to_target_s)
+        if self.search:
+            self.search.tell(trial)

@@ -1,7 +1,6 @@
 """What a sweep has found, or would cost."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import pydantic
 
 from algoray.runner.records.result import Result
 from algoray.runner.system.files import strict_json
-from algoray.trials.sweep.scheduler import SweepTrial
+from algoray.scoring import rules
+from algoray.trials.sweep.trial import SweepTrial
 
 
 class WorkloadSummary(pydantic.BaseModel, frozen=True):
@@ -34,47 +34,62 @@ class SweepResult(pydantic.BaseModel, frozen=True):
     worst_case_gpu_hours: float
     out: str
     dry_run: bool
+    # The option that stopped it with trials unfinished, if one did.
+    stopped_by: str | None = None
 
     def to_json(self) -> str:
         return strict_json(self.model_dump())
 
 
-def _time_s(slot: SweepTrial) -> float:
-    reached = slot.result and slot.result.status == "reached" and slot.result.time_to_target_s
-    return reached or math.inf
+def _time_s(trial: SweepTrial) -> float:
+    return rules.trial_time_s(
+        trial.result.time_to_target_s if trial.result else None, trial.planned.budget_s
+    )
 
 
 def _finite(time_s: float) -> float | None:
     return time_s if time_s < math.inf else None
 
 
-def _workload(slots: Sequence[SweepTrial]) -> WorkloadSummary:
-    studies = sorted({slot.planned.study for slot in slots})
-    times = [min(_time_s(s) for s in slots if s.planned.study == study) for study in studies]
-    best = min(slots, key=_time_s)
+def _workload(trials: Sequence[SweepTrial]) -> WorkloadSummary:
+    by_study = rules.study_times((trial.planned.study, _time_s(trial)) for trial in trials)
+    times = [by_study[study] for study in sorted(by_study)]
+    best = min(trials, key=_time_s)
     return WorkloadSummary(
-        time_s=_finite(statistics.median(times)),
+        time_s=_finite(rules.median_study(times)),
         study_times_s=list(map(_finite, times)),
         best_hparams=best.plan.config.hparams if _time_s(best) < math.inf else None,
-        complete=all(slot.result and slot.result.status != "failed" for slot in slots),
+        complete=all(
+            trial.result and (trial.result.status != "failed" or _time_s(trial) < math.inf)
+            for trial in trials
+        ),
     )
 
 
 def summarise(
-    slots: Sequence[SweepTrial], gpus_per_trial: int, *, dry_run: bool = False
+    trials: Sequence[SweepTrial],
+    gpus_per_trial: int,
+    *,
+    dry_run: bool = False,
+    stopped_by: str | None = None,
 ) -> SweepResult:
-    workloads = dict.fromkeys(slot.workload for slot in slots)
+    workloads = dict.fromkeys(trial.workload for trial in trials)
     shown = {"workload", "study", "trial", "seed", "hparams"}
     return SweepResult(
-        workloads={w: _workload([slot for slot in slots if slot.workload == w]) for w in workloads},
-        trials=[slot.result for slot in slots if slot.result],
+        workloads={
+            w: _workload([trial for trial in trials if trial.workload == w]) for w in workloads
+        },
+        trials=[trial.result for trial in trials if trial.result],
         plan=[
-            slot.plan.config.model_dump(include=shown)
-            | {"budget_s": slot.planned.budget_s, "folder": slot.plan.folder}
-            for slot in slots
+            trial.plan.config.model_dump(include=shown)
+            | {"budget_s": trial.planned.budget_s, "folder": trial.plan.folder}
+            for trial in trials
         ],
         gpus_per_trial=gpus_per_trial,
-        worst_case_gpu_hours=sum(slot.planned.budget_s for slot in slots) * gpus_per_trial / 3600,
-        out=slots[0].plan.config.out,
+        worst_case_gpu_hours=sum(trial.planned.budget_s for trial in trials)
+        * gpus_per_trial
+        / 3600,
+        out=trials[0].plan.config.out,
         dry_run=dry_run,
+        stopped_by=stopped_by,
     )

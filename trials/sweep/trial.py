@@ -1,58 +1,93 @@
-"""One trial of a sweep, run wherever the sweep's executor puts it."""
+"""One trial of a sweep: what the scheduler knows of it, and running it wherever it is put."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
-from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
+from algoray.runner.control import Control
+from algoray.runner.errors import AlgorayError, SuspendedError
 from algoray.runner.options.config import QUEUE_S
-from algoray.trials.driver import folder, lock
-from algoray.trials.driver.interrupts import Interrupts
+from algoray.runner.progress import Row
+from algoray.runner.records.result import Result
+from algoray.runner.system import storage
+from algoray.trials import stored
 from algoray.trials.driver.monitor import Launcher
-from algoray.trials.messages import Board, Layout, Plan, Word, WorkerStatus
-from algoray.trials.run import record_ending, supervise
+from algoray.trials.mailbox import Mailbox
+from algoray.trials.messages import Ended, Layout, Notice, Plan, WorkerStatus
+from algoray.trials.run import run_trial
+from algoray.trials.sweep.pruning import PlannedTrial
+
+
+@dataclass(eq=False)
+class SweepTrial:
+    plan: Plan
+    result: Result | None = None
+    # Whether an earlier command began it, and so settled its point; and whether that pruned it.
+    begun: bool = False
+    was_pruned: bool = False
+    running: bool = False
+    # Suspended by a Tune scheduler, which may want it again; it still counts as running.
+    paused: bool = False
+    # Its address in the mailbox.
+    key: str = field(default_factory=lambda: secrets.token_hex(6))
+    status: WorkerStatus = field(default_factory=WorkerStatus)
+    control: Control = field(default_factory=Control)
+    # Those heard of since it started; a restart repeats them.
+    evaluations: list[Row] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        config = self.plan.config
+        point = config.hparams and json.dumps(config.hparams, sort_keys=True)
+        budget_s = self.plan.schedule.budget_s
+        self.planned = PlannedTrial(
+            config.study, config.trial, budget_s, point or None, config.workload
+        )
+        self.workload = config.workload
+        self.label = f"{config.workload} study {config.study} trial {config.trial}"
+
+    @property
+    def state(self) -> str:
+        return self.result.status if self.result else "running" if self.running else "waiting"
+
+    def read_evaluations(self) -> list[Row]:
+        with storage.opened(self.plan.folder) as store:
+            return stored.evaluations(store)
 
 
 @dataclass
 class Relay:
-    """Passes the trial's news to its sweep, and the sweep's word back."""
+    """Passes a trial's news to its sweep's scheduler, and the scheduler's controls back."""
 
-    board: Board
+    mailbox: Mailbox
+    scheduler: str
     key: str
-    after_each: Callable[[], None] = lambda: None
-    said: list[str] = field(default_factory=list)
+    on_news: Callable[[Sequence[WorkerStatus]], None]
+    control: Control = field(default_factory=Control)
+
+    def tell(self, message: WorkerStatus | Notice | Ended) -> None:
+        self.mailbox.send(self.scheduler, (self.key, message))
 
     def say(self, text: str) -> None:
-        self.said.append(text)
-        self.board.post(f"{self.key}/said", json.dumps(self.said))
+        self.tell(Notice(text))
 
-    def follow(self, report: WorkerStatus, word: Word) -> None:
-        self.board.post(f"{self.key}/report", replace(report, printed=[]).dumps())
-        self.after_each()
-        heard = Word.loads(self.board.read(f"{self.key}/word"))
-        word.bound_s, word.suspend = heard.bound_s, word.suspend or heard.suspend
-        if not report.done and (heard.abort or (heard.suspend and not report.training)):
-            word.suspend = True
-            raise SuspendedError("Stopped.")
+    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+        for status in news:
+            self.tell(status)
+        self.on_news(news)
+        for control in self.mailbox.receive(self.key):
+            self.control |= control
+        return self.control
 
 
-def run_sweep_trial(plan: Plan, launcher: Launcher, layout: Layout, view: Relay) -> str | None:
-    """Run the trial, leaving its result in its folder; return its error, if it has one."""
+def run_sweep_trial(plan: Plan, launcher: Launcher, layout: Layout, relay: Relay) -> Ended:
+    """Run the trial, which leaves its result in its folder."""
+    # After a node is lost a trial waits for its siblings; the sweep has the limit.
+    plan = plan.changed(wait_for_nodes=QUEUE_S)
     try:
-        with lock.locked(plan.folder) as held:
-            plan, finished = folder.admit(plan, held.store)
-            try:
-                if not finished:
-                    # After a node is lost a trial waits for its siblings; the sweep has the limit.
-                    plan = plan.changed(wait_for_nodes=QUEUE_S)
-                    supervise(plan, held, launcher, layout, view, Interrupts())
-            except UsageError as error:
-                with suppress(AlgorayError):
-                    record_ending(plan, held.store, None, error=str(error))
-                raise
+        return Ended(run_trial(plan, lambda *_: nullcontext(launcher), relay, layout))
     except SuspendedError:
-        return None
+        return Ended()
     except AlgorayError as error:
-        return str(error)
-    return None
+        return Ended(error=str(error))

@@ -45,9 +45,12 @@ class Assembly:
 
 def hardware_of(plan: Plan, context: WorkerContext) -> Hardware:
     config, layout = plan.config, context.layout
-    gpu = layout.gpu and has_gpus()
-    if layout.gpu and not gpu:
-        context.warn(f"Ray granted GPUs on {context.node}, which has none: training on its CPUs.")
+    gpu = layout.gpu
+    if gpu and not has_gpus():
+        raise UsageError(
+            f"Ray granted GPUs on {context.node}, but none works there. Mend its driver, or take "
+            "the node out; `algoray doctor` checks all nodes, and --device cpu trains without GPUs."
+        )
     compiles = gpu if config.torch_compile is None else config.torch_compile
     caches = config.size == "tiny" if config.compile_cache is None else config.compile_cache
     return Hardware(
@@ -78,6 +81,7 @@ def assemble(
 ) -> Assembly:
     """Return the parts; they stay usable until the stack is closed."""
     config, bundle = plan.config, plan.entry.bundle
+    context.enter("setting up")
     hardware = hardware_of(plan, context)
     trainer = start_trainer(plan, context, hardware)
     # After an error the other ranks may never come, and leaving together would wait for them.

@@ -7,18 +7,19 @@ import resource
 import sys
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from algoray.runner.checkpoint.checkpoints import Checkpoints
 from algoray.runner.clock import Clock
-from algoray.runner.control import Control
 from algoray.runner.data import Source
 from algoray.runner.errors import UsageError
 from algoray.runner.evaluation import Evaluator
 from algoray.runner.learner import Learner
-from algoray.runner.loop import Loop
+from algoray.runner.loop import WARM_UP_STEPS, Loop
 from algoray.runner.progress import Progress, Row
 from algoray.runner.queue import InputQueue
+from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.measurements import EVERYTHING, MetricsLogger
 from algoray.runner.records.result import RESULT
 from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
@@ -27,9 +28,9 @@ from algoray.runner.system.files import writing
 from algoray.runner.system.machine import processor
 from algoray.runner.trainer import State
 from algoray.trials import departures, outcome, ownership, stored
-from algoray.trials.messages import Plan
+from algoray.trials.messages import Plan, WorkerStatus
 from algoray.trials.sources import open_source
-from algoray.trials.worker import preflight
+from algoray.trials.worker import calibrating, preflight
 from algoray.trials.worker.assembly import Assembly, assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import Feed, choose_feed
@@ -41,12 +42,22 @@ _TRACES = "traces"
 _UNREAD_SO_FAR = "The first step has not read these hyperparameters: "
 
 
-def train(plan: Plan, context: WorkerContext) -> None:
-    """Train until the trial ends, and leave its result in its folder."""
+def train(plan: Plan, context: WorkerContext) -> Calibration | None:
+    """Train until the trial ends, and leave its result in its folder.
+
+    If the clock must be calibrated first, do only that: the trial is owed fresh processes.
+    """
     context.peers.notice_cuts_after(plan.config.frozen_after)
     with ExitStack() as stack:
         store = stack.enter_context(storage.opened(plan.folder))
         source = _check_nodes(plan, context, store)
+        if plan.config.time_scale == "auto":
+            setting = calibrating.setting_of(plan, context)
+            if not (
+                known := context.peers.decide(lambda: calibrating.recall(plan, setting, store))
+            ):
+                return calibrating.calibrate(plan, context, source, replace=False)
+            plan = replace(plan, calibration=known)
         feed = choose_feed(plan, context, source)
         code = UserCode(plan, context, store, stack)
         parts = assemble(plan, context, source, stack, code.project)
@@ -57,6 +68,7 @@ def train(plan: Plan, context: WorkerContext) -> None:
         attempt.queue.feed = stack.enter_context(feed(parts.share, position))
         attempt.run()
         attempt.finish(feed)
+    return None
 
 
 def _check_nodes(plan: Plan, context: WorkerContext, store: storage.Store) -> Source:
@@ -68,6 +80,7 @@ def _check_nodes(plan: Plan, context: WorkerContext, store: storage.Store) -> So
             raise UsageError(
                 f"algoray is {mine} here and {plan.version} on the driver. Match them."
             )
+        context.enter("opening the data")
         return open_source(plan.facts, plan.config)
 
     source = preflight.everywhere(context, check)
@@ -111,7 +124,13 @@ class _Attempt:
             plan.time_scale or 1.0,
         )
         self._evaluate = Evaluator(
-            parts.trainer, source, plan.facts.metric, parts.eval_share, self._peers, plan.seed
+            parts.trainer,
+            source,
+            plan.facts.metric,
+            parts.eval_share,
+            self._peers,
+            plan.seed,
+            self._evaluating,
         )
 
     def start(self, stack: ExitStack) -> None:
@@ -190,33 +209,55 @@ class _Attempt:
         return earlier
 
     def run(self) -> None:
-        parts, report = self._parts, self._context.report
+        parts, context, progress = self._parts, self._context, self.progress
         # These two compile something of ours at first, which must not be charged.
         parts.trainer.place(
             self._source.train_batch(self._plan.seed, self.progress.batches_drawn, parts.share)
         )
         parts.trainer.mark(self._learner.state)
-        report.training, report.saved_s = True, self.progress.submission_s
-        self._context.refresh = self._refresh
+        self._schedule, self._warm_from = self._plan.schedule, progress.step + WARM_UP_STEPS
+        self._pace = calibrating.PaceCheck(self._plan, progress.step, context.warn)
+        self._saved, self._rows_sent = copy.copy(progress), 0
+        self._rows_saved = len(progress.evaluations)
+        context.enter("training")
+        context.describe = self._status
         Loop(
-            self._plan.schedule,
+            self._schedule,
             self.progress,
             self._learner,
             self._peers,
             self._clock,
-            lambda: Control(self._context.orders.bound_s, suspend=self._context.orders.suspend),
+            lambda: context.control,
             parts.trainer.mark,
             self._evaluate,
             self._log,
             self._save,
         ).run()
 
-    def _refresh(self) -> None:
-        report, progress = self._context.report, self.progress
-        report.step, report.clock_s = progress.step, self._clock.glance()
-        report.evaluation = progress.evaluations[-1] if progress.evaluations else {}
+    def _status(self, status: WorkerStatus) -> WorkerStatus:
+        progress, clock_s, phase = self.progress, self._clock.glance(), status.phase
+        if self._peers.leads:
+            self._pace.observe(progress.step, clock_s)
+        sent, self._rows_sent = self._rows_sent, self._rows_saved * self._peers.leads
+        return replace(
+            status,
+            phase="compiling" if phase == "training" and progress.step < self._warm_from else phase,
+            training=True,
+            step=progress.step,
+            clock_s=clock_s,
+            past_budget=clock_s > self._schedule.budget_s,
+            saved_step=self._saved.step,
+            saved_s=self._saved.submission_s,
+            evaluation=progress.evaluations[-1] if progress.evaluations else {},
+            new_evaluations=tuple(progress.evaluations[sent : self._rows_sent]),
+        )
+
+    def _evaluating(self) -> None:
+        self._context.enter("evaluating")
 
     def _log(self, row: Row) -> None:
+        self._context.enter("saving")
+        self._context.report(row)
         if self._logger:
             ownership.fence(self._store, self._context.attempt)
             self._logger.log_evaluation(row)
@@ -224,6 +265,7 @@ class _Attempt:
                 self._context.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
 
     def _save(self) -> None:
+        self._context.enter("saving")
         if self._logger:
             ownership.fence(self._store, self._context.attempt)
             self._logger.flush()
@@ -231,7 +273,9 @@ class _Attempt:
         self._push_records()
         if self._checkpoints.keep:
             self._checkpoints.save(self._learner.state, self.progress)
-            self._context.report.saved_s = self.progress.submission_s
+            self._saved = copy.copy(self.progress)
+        self._rows_saved = len(self.progress.evaluations)
+        self._context.enter("saving" if self.progress.ending else "training")
 
     def _push_records(self) -> None:
         if self._store.remote:
@@ -257,7 +301,7 @@ class _Attempt:
             self.progress,
             batch_size=parts.share.batch_size,
             weights_digest=digest,
-            warnings=[w for w in context.report.warnings if not w.startswith(_UNREAD_SO_FAR)],
+            warnings=[w for w in context.warnings if not w.startswith(_UNREAD_SO_FAR)],
             hardware={
                 "nodes": nodes,
                 "devices": names,

@@ -1,4 +1,4 @@
-"""A worker's place in a crew, and how it keeps in touch with its supervisor."""
+"""A worker's place in its trial, and how it keeps in touch with the driver."""
 
 import io
 import os
@@ -8,108 +8,160 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from algoray.runner.errors import WorkerLostError
+from algoray.runner.control import Control
+from algoray.runner.errors import AlgorayError, WorkerLostError
+from algoray.runner.progress import Row
 from algoray.runner.system.environment import environment
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import RankInfo
-from algoray.trials.messages import Board, Layout, Word, WorkerStatus
+from algoray.trials.mailbox import Mailbox, MemoryMailbox
+from algoray.trials.messages import Layout, Phase, WorkerStatus, worker_address
 from algoray.trials.worker.failures import explain
+from algoray.trials.worker.loaders import LoaderPool, in_child_processes
 
 BEAT_S = 0.25
+# Of what the submission prints between two beats, the console gets the newest.
 _LINES_HELD = 200
+_FRAMES_SHOWN = 3
 
 
 @dataclass
 class WorkerContext:
     layout: Layout
-    board: Board
-    # The attempt's name, under which its workers and its supervisor post.
-    attempt: str
+    mailbox: Mailbox = field(default_factory=MemoryMailbox)
+    # The attempt's name, which is also the address of its driver.
+    attempt: str = "alone"
     rank_info: RankInfo = field(default_factory=RankInfo)
     peers: Peers = field(default_factory=Peers)
     # Whether the process exists for this attempt alone; else it may be a user's own.
     own_process: bool = False
-    # The GPUs that the cluster granted.
+    # What the cluster calls this node, and the GPUs that it granted.
+    node_id: str = ""
     gpu_ids: tuple[str, ...] = ()
-    # How the cluster runs loader workers; None for child processes.
-    launch_loaders: Any = None
-    orders: Word = field(default_factory=Word)
-    report: WorkerStatus = field(default_factory=WorkerStatus)
-    # Brings the report up to date before it is posted.
-    refresh: Callable[[], None] = lambda: None
+    loaders: LoaderPool = in_child_processes
+    spare_cpus: Callable[[], int] = lambda: 0
+    # Tells the cluster of an evaluation; every rank calls it, off the clock.
+    report: Callable[[Row], None] = lambda row: None
+    control: Control = field(default_factory=Control)
+    warnings: tuple[str, ...] = ()
+    # Adds what the job knows of its progress to a status; the heartbeat's thread calls it.
+    describe: Callable[[WorkerStatus], WorkerStatus] = lambda status: status
+    phase: Phase = "starting"
+    phases_entered: int = 0
 
     @property
     def node(self) -> str:
         return f"{socket.gethostname()} ({self.rank_info.host})"
 
     def warn(self, message: str) -> None:
-        if message not in self.report.warnings:
-            self.report.warnings = [*self.report.warnings, message]
+        if message not in self.warnings:
+            self.warnings += (message,)
 
-    def post(self) -> None:
-        self.report.beats += 1
-        self.board.post(f"{self.attempt}/{self.peers.rank}", self.report.dumps())
+    def enter(self, phase: Phase) -> None:
+        """Begin a phase, or the same one anew; each has a limit in wall time."""
+        self.phase = phase
+        self.phases_entered += 1
 
-    def hear(self) -> Word:
-        word = Word.loads(self.board.read(f"{self.attempt}/word"))
-        self.orders.bound_s = min(self.orders.bound_s, word.bound_s)
-        self.orders.suspend = self.orders.suspend or word.suspend
-        return word
+    def suspend(self) -> None:
+        self.control |= Control(suspend=True)
 
 
-# What every worker of a crew runs; its result must suit JSON.
+# What every worker of an attempt runs; rank 0's result goes to the driver.
 Job: TypeAlias = Callable[[WorkerContext], Any]
 
 
-def serve(context: WorkerContext, job: Job) -> None:
-    """Run the job; its result or its error goes on the board."""
-    report, ended = context.report, threading.Event()
-    report.host, report.pid = context.rank_info.host, os.getpid()
-    context.hear()
+def serve(context: WorkerContext, job: Job) -> AlgorayError | None:
+    """Run the job, and send the driver its result or its error; the error is returned too."""
+    answer, failure = None, None
     with _own_temporary_folder(context) as scratch:
-        beating = threading.Thread(target=_beat, args=(context, ended, scratch), daemon=True)
-        beating.start()
+        heartbeat = _Heartbeat(context, scratch)
         try:
-            with redirect_stdout(_Relay(report)) if context.own_process else nullcontext():
-                report.answer = job(context)
+            relay = _Relay(heartbeat.lines)
+            with heartbeat, redirect_stdout(relay) if context.own_process else nullcontext():
+                answer = job(context)
         except (Exception, SystemExit) as error:
-            report.fail(explain(error), time.time())
-        finally:
-            ended.set()
-            beating.join()
-    report.done = True
-    context.refresh()
-    context.post()
+            failure = explain(error)
+    heartbeat.send(done=True, answer=answer, failure=failure)
+    return failure
 
 
-def _beat(context: WorkerContext, ended: threading.Event, scratch: Path) -> None:
-    while True:
-        context.refresh()
-        if context.peers.cut():
-            lost = WorkerLostError(f"{context.node} cannot reach another worker's node.")
-            context.report.fail(lost, time.time())
-        with suppress(Exception):  # A board that is out of reach may come back.
-            context.post()
-            if context.hear().abort and context.own_process:
-                shutil.rmtree(scratch, ignore_errors=True)
+class _Heartbeat:
+    """A thread that sends the worker's status and takes the driver's controls."""
+
+    def __init__(self, context: WorkerContext, scratch: Path) -> None:
+        self._context, self._scratch = context, scratch
+        self._job_thread = threading.get_ident()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._last = WorkerStatus()
+        self.lines: deque[str] = deque(maxlen=_LINES_HELD)
+
+    def __enter__(self) -> None:
+        self._hear()
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def send(self, **ending: Any) -> None:
+        context = self._context
+        status = WorkerStatus(
+            rank=context.peers.rank,
+            host=context.rank_info.host,
+            node_id=context.node_id,
+            pid=os.getpid(),
+            unix_s=time.time(),
+            phase=context.phase,
+            phases_entered=context.phases_entered,
+            warnings=context.warnings,
+            new_lines=tuple(self.lines.popleft() for _ in range(len(self.lines))),
+            **ending,
+        )
+        status = context.describe(status)
+        if status.activity == self._last.activity:
+            status = replace(status, stack=self._stack())
+        self._last = status
+        context.mailbox.send(context.attempt, status)
+
+    def _stack(self) -> str:
+        frames = traceback.walk_stack(sys._current_frames()[self._job_thread])
+        inner = traceback.StackSummary.extract(frames, limit=_FRAMES_SHOWN, lookup_lines=False)
+        return ", called from ".join(f"{f.name} ({f.filename}:{f.lineno})" for f in inner)
+
+    def _hear(self) -> None:
+        context = self._context
+        for control in context.mailbox.receive(worker_address(context.attempt, context.peers.rank)):
+            context.control |= control
+
+    def _beat(self) -> None:
+        context, lost = self._context, None
+        while True:
+            if context.peers.cut():
+                lost = WorkerLostError(f"{context.node} cannot reach another worker's node.")
+            with suppress(WorkerLostError):  # A mailbox that is out of reach may come back.
+                self.send(failure=lost)
+                self._hear()
+            if context.control.abort and context.own_process:
+                shutil.rmtree(self._scratch, ignore_errors=True)
                 os._exit(1)  # The trainer may be stuck in a collective, where nothing reaches it.
-        if ended.wait(BEAT_S):
-            return
+            if self._ended.wait(BEAT_S):
+                return
 
 
 @contextmanager
 def _own_temporary_folder(context: WorkerContext) -> Iterator[Path]:
     """Keep trials apart whose submission writes a file of a fixed name there."""
-    before = tempfile.tempdir
-    scratch = (
-        Path(tempfile.gettempdir()) / f"algoray-{context.attempt}-{context.rank_info.node_rank}"
-    )
+    before, name = tempfile.tempdir, f"algoray-{context.attempt}-{context.rank_info.node_rank}"
+    scratch = Path(tempfile.gettempdir()) / name
     scratch.mkdir(mode=0o700, exist_ok=True)
     (mine := scratch / f".{context.peers.rank}").touch()
     tempfile.tempdir = str(scratch)
@@ -126,17 +178,14 @@ def _own_temporary_folder(context: WorkerContext) -> Iterator[Path]:
 class _Relay(io.TextIOBase):
     """Standard output that also reaches the user's console."""
 
-    def __init__(self, report: WorkerStatus) -> None:
-        self._report = report
+    def __init__(self, lines: deque[str]) -> None:
+        self._lines = lines
         self._stream = sys.stdout
         self._begun = ""
 
     def write(self, text: str) -> int:
         *lines, self._begun = (self._begun[-2000:] + text).split("\n")
-        if lines:
-            held = [*self._report.printed, *(line[:2000] for line in lines)][-_LINES_HELD:]
-            count = self._report.lines_printed + len(lines)
-            vars(self._report).update(printed=held, lines_printed=count)
+        self._lines.extend(line[:2000] for line in lines)
         return self._stream.write(text)
 
     def flush(self) -> None:

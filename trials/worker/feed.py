@@ -1,8 +1,8 @@
 """Where training batches are made: in the trainer's own thread, ahead of it, or by loaders."""
 
+import functools
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,13 +10,11 @@ from dataclasses import dataclass
 
 from algoray.runner.data import Batch, Share, Source
 from algoray.trials.messages import Plan
-from algoray.trials.sources import Opener, opener
+from algoray.trials.sources import Opener, open_source, opener
 from algoray.trials.worker import loader_counts
 from algoray.trials.worker.context import WorkerContext
-from algoray.trials.worker.loaders import Loaders
+from algoray.trials.worker.loaders import BatchMaker, in_order, loaded, run_ahead
 
-# Batches made while the clock is stopped are free to the submission, so there are few.
-RUN_AHEAD = 2
 # Handing a batch over between threads costs about this much.
 _HAND_OVER_S = 3e-4
 _TOLERATED_WAIT = 0.05
@@ -43,14 +41,21 @@ class Feed:
             return source.train_batch(seed, index, share)
 
         if self.loaders:
-            how = (seed, share, position, self.loaders, self.context.launch_loaders)
-            with Loaders(self.reopen, source.fingerprint, *how) as batches:
+            maker = BatchMaker(
+                self.reopen,
+                source.fingerprint,
+                seed,
+                share,
+                position,
+                self.plan.config.loader_placement == "any",
+            )
+            with loaded(maker, self.loaders, self.context.loaders) as batches:
                 yield self._timed(batches)
         elif _is_quick(make, position):
             yield map(make, itertools.count(position))
         else:
             with ThreadPoolExecutor(1) as pool:
-                yield self._timed(_ahead(pool, make, position))
+                yield self._timed(in_order(pool, make, position, run_ahead(0)))
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
@@ -64,7 +69,7 @@ class Feed:
         waited_s = max(self.context.peers.gather(self.waited_s))
         if waited_s <= _TOLERATED_WAIT * clock_s or not self.context.peers.leads:
             return
-        most = loader_counts.most_loaders(self.context.rank_info.local_workers)
+        most = loader_counts.most_for(self.plan, self.context)
         remedy = loader_counts.remedy(self.plan, self.source)
         if self.loaders < most:
             remedy = f"Raise --loader-workers from {self.loaders}; there are cores for {most}."
@@ -77,6 +82,9 @@ class Feed:
 def choose_feed(plan: Plan, context: WorkerContext, source: Source) -> Feed:
     """Return the feed for this worker; no device is in use yet, and every rank must call it."""
     reopen, loaders = opener(plan.facts, plan.config), plan.config.loader_workers
+    if plan.config.loader_placement == "any":
+        # Each loader's node finds the data for itself, and may have to copy it.
+        reopen = functools.partial(open_source, plan.facts, plan.config)
     if loaders == "auto":
         loaders = loader_counts.automatic(plan, context, source, reopen)
     return Feed(plan, context, source, reopen, loaders)
@@ -87,11 +95,3 @@ def _is_quick(make: Callable[[int], Batch], position: int) -> bool:
     start = time.thread_time()
     make(position)
     return time.thread_time() - start < _HAND_OVER_S
-
-
-def _ahead(pool: ThreadPoolExecutor, make: Callable[[int], Batch], first: int) -> Iterator[Batch]:
-    pending = deque(pool.submit(make, first + offset) for offset in range(RUN_AHEAD))
-    for index in itertools.count(first + RUN_AHEAD):
-        batch = pending.popleft().result()
-        pending.append(pool.submit(make, index))
-        yield batch

@@ -21,10 +21,11 @@ from algoray.runner.system.files import strict_json, write_atomically
 from algoray.runner.system.machine import local_cpus, local_gpus, processor
 from algoray.runner.trainer import RankInfo
 from algoray.runner.wording import counted
-from algoray.trials.messages import Entry, Layout, MemoryBoard, Plan
+from algoray.trials.messages import Layout, Plan
 from algoray.trials.sources import Opener
 from algoray.trials.worker.context import WorkerContext
-from algoray.trials.worker.loader_rates import MEASURING_SEED, batch_cpu_s, loaders_per_s
+from algoray.trials.worker.loader_rates import batch_cpu_s, loaders_per_s
+from algoray.trials.worker.loaders import BatchMaker
 from algoray.trials.worker.step_timing import Length, time_steps
 from algoray.workloads.registry import base_name, find_facts
 
@@ -49,6 +50,12 @@ class Choice:
 def most_loaders(trainers: int) -> int:
     """Return how many loaders each of this node's trainers may have, keeping a core itself."""
     return max(local_cpus() // trainers - 1, 1)
+
+
+def most_for(plan: Plan, context: WorkerContext) -> int:
+    """Return how many loaders this worker may have; `any` adds the cluster's spare cores."""
+    spare = context.spare_cpus() if plan.config.loader_placement == "any" else 0
+    return max(most_loaders(context.rank_info.local_workers), spare // context.layout.workers)
 
 
 def fewest(cpu_s: float, step_s: float, most: int, rate: Callable[[int], float]) -> Choice:
@@ -81,18 +88,20 @@ def automatic(plan: Plan, context: WorkerContext, source: Source, reopen: Opener
         _say(context, "Measuring how many loader workers this machine needs.")
         timed_s = peers.decide(lambda: _probe(plan, context, reopen, share))
         step_s = timed_s or _reference_step_s(plan) or cpu_s / local_cpus()
-        most = min(peers.gather(most_loaders(context.rank_info.local_workers)))
+        most = min(peers.gather(most_for(plan, context)))
+        anywhere = plan.config.loader_placement == "any"
+        maker = BatchMaker(reopen, source.fingerprint, 0, share, 0, anywhere)
 
         def rate(count: int) -> float:
             # All ranks at once, since they will share cores and disks in the trial too.
-            return min(peers.gather(loaders_per_s(reopen, source.fingerprint, share, count)))
+            return min(peers.gather(loaders_per_s(maker, count, context.loaders)))
 
         choice = fewest(cpu_s, peers.decide(lambda: step_s), most, rate)
         if timed_s and peers.leads:
             _remember(setting, choice)
     pace = f"a batch every {choice.batch_s:.3g} s, and a step takes {choice.step_s:.3g} s"
-    maker = counted(choice.loaders, "loader worker") if choice.loaders else "the trainer's thread"
-    _say(context, f"Batches come from {maker}: {pace}.")
+    who = counted(choice.loaders, "loader worker") if choice.loaders else "the trainer's thread"
+    _say(context, f"Batches come from {who}: {pace}.")
     if choice.batch_s > choice.step_s:
         context.warn(f"Loading cannot keep up: it makes {pace}. {remedy(plan, source)}")
     return choice.loaders
@@ -121,11 +130,7 @@ def _reference_step_s(plan: Plan) -> float | None:
 
 def _probe(plan: Plan, context: WorkerContext, reopen: Opener, share: Share) -> float | None:
     """Time NAdamW on this worker's devices, in a process whose weights and code die with it."""
-    plain = {"submission": "nadamw", "ruleset": "self", "hparams": None, "jax_style": None}
-    alone = {"batch_size": share.size, "eval_batch_size": None, "shard": "none"}
-    own = dataclasses.replace(plan, entry=Entry("nadamw"), companions={}).changed(
-        **plain, **alone, seed=MEASURING_SEED, compile_cache=False
-    )
+    own = plan.baseline().changed(batch_size=share.size, compile_cache=False)
     layout = dataclasses.replace(context.layout, per_node=(1,))
     rank_info = RankInfo(context.rank_info.host, gpu_index=context.rank_info.gpu_index)
     timing = functools.partial(_time_one_batch, own, layout, rank_info, context.own_process, reopen)
@@ -149,14 +154,23 @@ def _time_one_batch(
 
     source, context = (
         reopen(),
-        WorkerContext(layout, MemoryBoard(), "probe", rank_info, own_process=on_ray),
+        WorkerContext(layout, rank_info=rank_info, own_process=on_ray),
     )
     return time_steps(plan, context, source, feed, _PROBE).step_s
 
 
 def _setting(plan: Plan, layout: Layout, source: Source, share: Share) -> dict[str, Any]:
     """Return all that the choice depends on."""
-    chosen = {"workload", "size", "framework", "precision", "torch_compile", "synthetic"}
+    chosen = {
+        "workload",
+        "size",
+        "framework",
+        "precision",
+        "torch_compile",
+        "synthetic",
+        "loader_placement",
+        "official_faults",
+    }
     return {
         **plan.config.model_dump(include=chosen),
         "processor": processor(),

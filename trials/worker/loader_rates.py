@@ -1,19 +1,13 @@
 """Measuring how fast batches come."""
 
+import dataclasses
 import itertools
-import socket
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
-from algoray.runner.data import Batch, Share, Source
-from algoray.trials.sources import Opener
-from algoray.trials.worker.loader_link import Link
-from algoray.trials.worker.loaders import Launch, Loaders
-
-# No trial's, in all likelihood, so that measuring warms no trial's pages.
-MEASURING_SEED = 2**62 + 1
+from algoray.runner.data import Share, Source
+from algoray.trials.messages import MEASURING_SEED
+from algoray.trials.worker.loaders import BatchMaker, LoaderPool, loaded
 
 
 def batch_cpu_s(source: Source, share: Share, within_s: float = 1.0) -> float:
@@ -42,25 +36,9 @@ def batches_per_s(batches: Iterator[object], loaders: int, at_least_s: float) ->
 
 
 def loaders_per_s(
-    reopen: Opener,
-    fingerprint: str,
-    share: Share,
-    count: int,
-    launch: Launch | None = None,
-    at_least_s: float = 2.0,
+    maker: BatchMaker, count: int, pool: LoaderPool, at_least_s: float = 2.0
 ) -> float:
     """Return the batches a second that so many loaders bring to this process."""
     # Each count gets batches of its own, which no earlier one has read into memory.
-    with Loaders(reopen, fingerprint, MEASURING_SEED + count, share, 0, count, launch) as batches:
+    with loaded(dataclasses.replace(maker, seed=MEASURING_SEED + count), count, pool) as batches:
         return batches_per_s(batches, count, at_least_s)
-
-
-def hand_over_cpu_s(batch: Batch) -> float:
-    """Return the seconds of one core that bringing the batch from a loader takes, at both ends."""
-    sender, receiver = map(Link, socket.socketpair())
-    with closing(sender), closing(receiver), ThreadPoolExecutor(1) as thread:
-        start = time.process_time()
-        for _ in range(3):
-            thread.submit(sender.send, batch)
-            receiver.receive()
-        return (time.process_time() - start) / 3

@@ -26,6 +26,8 @@ class Length:
     warm_up: int
     steps: int
     within_s: float
+    # More steps are taken if they would be over sooner than this.
+    at_least_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ def time_steps(
         numbers = itertools.count()
 
         def mean_s(steps: int) -> float:
+            context.enter("compiling")
             marks: deque[Callable[[], Any] | None] = deque()
             progress.data_wait_s, start = 0.0, time.perf_counter()
             for _ in range(steps):
@@ -76,7 +79,7 @@ def time_steps(
         step_s = mean_s(1)
         if more := affordable(max(length.warm_up - 2, 0), step_s):
             step_s = mean_s(more)
-        steps = max(affordable(length.steps, step_s), 1)
+        steps = max(affordable(length.steps, step_s), math.ceil(length.at_least_s / step_s), 1)
         step_s = mean_s(steps)
         mine = progress.data_wait_s, trainer.device_names(), trainer.peak_device_bytes() or 0
         waits, names, peaks = zip(*peers.gather(mine), strict=True)
