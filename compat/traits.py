@@ -28,6 +28,8 @@ class Traits:
     may_shard: bool
     # Whether it uses both frameworks so evenly that its user must say which is meant.
     unclear: bool = False
+    # Whether it would crash if it were given None for its hyperparameters.
+    needs_hyperparameters: bool = False
 
 
 def _imports(trees: Iterable[ast.AST]) -> set[str]:
@@ -88,7 +90,25 @@ def read_traits(bundle: Bundle) -> Traits:
         old="algorithmic_efficiency" in _imports(every),
         may_shard=bool(dynamic) or "SHARD_MODES" in defined,
         unclear=len(found) > 1 and likeliest is None,
+        needs_hyperparameters=any(map(_needs_hyperparameters, every)),
     )
+
+
+def _needs_hyperparameters(tree: ast.Module) -> bool:
+    """Say whether a step reads a hyperparameter without first looking whether there are any."""
+    for function in tree.body:
+        if getattr(function, "name", None) in ("init_optimizer_state", "update_params"):
+            uses = {
+                (type(parent), type(node.ctx))
+                for parent in ast.walk(function)
+                for node in ast.iter_child_nodes(parent)
+                if isinstance(node, ast.Name) and node.id == "hyperparameters"
+            }
+            tests = (ast.Compare, ast.BoolOp, ast.If, ast.IfExp, ast.UnaryOp)
+            guarded = any(parent in tests or use is ast.Store for parent, use in uses)
+            if (ast.Attribute, ast.Load) in uses and not guarded:
+                return True
+    return False
 
 
 def _likeliest(entry: list[ast.Module], every: list[ast.Module]) -> Framework | None:

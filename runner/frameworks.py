@@ -2,6 +2,8 @@
 
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from algoray.runner.errors import UsageError, require_modules, unknown
 from algoray.runner.facts import Framework
@@ -37,10 +39,15 @@ def default_framework() -> Framework:
     )
 
 
-def activate(framework: Framework) -> None:
-    """Record the framework in which this process trains."""
+@contextmanager
+def activated(framework: Framework) -> Iterator[None]:
+    """Record the framework in which this process trains, until the block ends."""
     global _active
-    _active = framework
+    before, _active = _active, framework
+    try:
+        yield
+    finally:
+        _active = before
 
 
 def active() -> Framework:

@@ -68,6 +68,7 @@ class Learner:
         hyperparameters: Any,
         keys: Keys,
         queue: Iterator[Any],
+        receive_model: Callable[[Any, Any], tuple[Any, Any]] = lambda *made: made,
     ) -> None:
         self._submission = submission
         self._workload = workload
@@ -77,10 +78,14 @@ class Learner:
         self.eval_results: list[tuple[int, Row]] = []
         self._explained = 0
         self.train_state: dict[str, Any] = {}
-        params, model_state = workload.init_model_fn(keys.model_init)
-        optimizer_state = submission.init_optimizer_state(
-            workload, params, model_state, hyperparameters, keys.optimizer_init
-        )
+        params, model_state = receive_model(*workload.init_model_fn(keys.model_init))
+        try:
+            optimizer_state = submission.init_optimizer_state(
+                workload, params, model_state, hyperparameters, keys.optimizer_init
+            )
+        except AttributeError as error:
+            self._explain(error)
+            raise
         self.state = State(optimizer_state, params, model_state)
         self._constants = {
             "workload": workload,
@@ -91,6 +96,11 @@ class Learner:
         }
         wanted = "train_state" in inspect.signature(submission.update_params).parameters
         self._view = {"train_state": types.MappingProxyType(self.train_state)} if wanted else {}
+
+    def release_state(self) -> State:
+        """Return the state and forget it, so that a restore need not hold two at once."""
+        state, self.state = self.state, State(None, None, None)
+        return state
 
     def step(self, step: int) -> bool:
         """Take the step of that number, and say whether the submission wants more."""
@@ -112,7 +122,17 @@ class Learner:
             self._call("update_params", step, update_key, batch=batch, **self._view)
         except spec.TrainingCompleteError:
             return False
+        except AttributeError as error:
+            self._explain(error)
+            raise
         return True
+
+    def _explain(self, error: AttributeError) -> None:
+        if self._hyperparameters is None and "'NoneType' object" in str(error):
+            error.add_note(
+                "Under --ruleset self, the default, hyperparameters is None. If the submission "
+                "needs some, give --ruleset external --hparams FILE."
+            )
 
     def _explain_new_results(self) -> None:
         warn, new = getattr(self._workload, "warn", warnings.warn), slice(self._explained, None)

@@ -12,6 +12,11 @@ from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch
 from algoray.runner.facts import Kernels, Ruleset, Setup
 
+SPLIT_METRIC = (
+    "An array that is split over workers cannot be logged, since only rank 0 logs. Gather it on "
+    "every rank first, or log its histogram."
+)
+
 
 class State(NamedTuple):
     """What a submission's functions hand back, in their order."""
@@ -68,7 +73,13 @@ Predictor = Callable[[Batch], Callable[[], Mapping[str, np.ndarray]]]
 class Trainer(Protocol):
     """One worker's devices. Methods that take a `State` may communicate, except `mark`."""
 
+    # The official settings that this process could not take on, each as a sentence.
+    missed_settings: Sequence[str]
+
     def attach(self, workload: Any) -> None: ...
+
+    def note_model(self, params: Any) -> None:
+        """Take note of a new model, before the submission can change it."""
 
     def device_names(self) -> list[str]: ...
 

@@ -1,5 +1,6 @@
 """JAX arrays in a checkpoint: sharded ones go to Orbax, the rest are stored as they are."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -32,6 +33,18 @@ def _layout(axes: list[Any], shape: list[int]) -> NamedSharding:
     return split_layout(shape)
 
 
+class _Stored:
+    """Stands for a host array in a pickle, whose memo would keep the array itself to the end."""
+
+    def __init__(self, host: np.ndarray, writer: Writer) -> None:
+        self.where = writer.blob(lambda: host), host.dtype, host.shape
+
+
+def fetched(stored: Any) -> Any:
+    """Return the host array; version 1 of the format gives it at once."""
+    return stored() if callable(stored) else stored
+
+
 class JaxCodec:
     def __init__(self, pmap: bool) -> None:
         self._pmap = pmap
@@ -47,10 +60,21 @@ class JaxCodec:
     def homes(self, state: State) -> Mapping[str, Any]:
         return {}
 
+    def note_fresh(self, state: State) -> None:
+        pass
+
+    def unsaved(self, state: State) -> list[str]:
+        return []
+
+    def emptied(self, fresh: State) -> State:
+        return State(None, None, None)
+
     def adopt(self, fresh: State, shared: Any, own: Any) -> State:
         return State(shared[0], shared[1], own)
 
     def reduce(self, value: Any, writer: Writer) -> Any:
+        if isinstance(value, _Stored):
+            return Op("stored"), value.where
         if isinstance(value, jax.Device):
             return Op("device"), (jax.devices(value.platform).index(value), value.platform)
         if not isinstance(value, jax.Array):
@@ -66,21 +90,26 @@ class JaxCodec:
         if per_device:
             copies = np.asarray(value)
             alike = all(copy.tobytes() == copies[0].tobytes() for copy in copies[1:])
-            return Op("per_device"), (copies[:1] if alike else copies,)
+            return Op("per_device"), (_Stored(copies[:1] if alike else copies, writer),)
         if not value.is_fully_replicated:
             self._sharded.append(value)
             return Op("sharded"), (len(self._sharded) - 1,)
         on_mesh = isinstance(value.sharding, NamedSharding) and not self._pmap
-        return Op("array"), (np.asarray(value), axes if on_mesh else None, value.weak_type)
+        return Op("array"), (
+            _Stored(np.asarray(value), writer),
+            axes if on_mesh else None,
+            value.weak_type,
+        )
 
     def ops(self, reader: Reader) -> Mapping[str, Callable[..., Any]]:
         return {
             "device": lambda index, platform: jax.devices(platform)[index],
             "key": lambda data, kind: jax.random.wrap_key_data(data, impl=kind),
             "donated": lambda: None,
-            "per_device": _per_device,
+            "stored": lambda *where: functools.partial(reader.array, *where),
+            "per_device": lambda stored: _per_device(fetched(stored)),
             "sharded": lambda index: self._sharded[index],
-            "array": _array,
+            "array": lambda stored, *how: _array(fetched(stored), *how),
         }
 
     def save_sharded(self, folder: Path) -> None:
@@ -92,7 +121,7 @@ class JaxCodec:
         # Orbax would wait for rank 0 to make the inner folder, which a bucket's ranks never see.
         (folder / "array_metadatas").mkdir(parents=True, exist_ok=True)
         try:
-            _handler().save(_orbax_path(folder), args=orbax.args.PyTreeSave(arrays))
+            handler().save(orbax_path(folder), args=orbax.args.PyTreeSave(arrays))
         except ValueError as error:  # How Orbax's storage layer reports a failed write.
             raise OSError(str(error).split(" [source locations")[0]) from None
         if jax.process_index() == 0:
@@ -110,13 +139,13 @@ class JaxCodec:
             for i, (shape, dtype, axes) in enumerate(outline)
         }
         how = orbax.checkpoint_utils.construct_restore_args(wanted)
-        restored = _handler().restore(
-            _orbax_path(folder), args=orbax.args.PyTreeRestore(wanted, restore_args=how)
+        restored = handler().restore(
+            orbax_path(folder), args=orbax.args.PyTreeRestore(wanted, restore_args=how)
         )
         self._sharded = [restored[name] for name in wanted]
 
 
-def _handler() -> Any:
+def handler() -> Any:
     """Return Orbax without its own commit, and with a file per shard.
 
     Then the ranks need not see each other's files while they write, as in a bucket.
@@ -126,7 +155,7 @@ def _handler() -> Any:
     return orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
 
 
-def _orbax_path(folder: Path) -> Any:
+def orbax_path(folder: Path) -> Any:
     from etils import epath
 
     return epath.Path(folder)
@@ -147,8 +176,9 @@ def _array(host: np.ndarray, axes: list[Any] | None, weak: bool) -> jax.Array:
     # A scalar that came from Python gives way in type promotion, and must go on doing so.
     value = jnp.asarray(host.item()) if weak and host.ndim == 0 else host
     if axes is None:
-        return jnp.asarray(value)
+        # Placing is asynchronous, so without the wait all host arrays could pile up.
+        return jnp.asarray(value).block_until_ready()
     if value is not host:
         placed: jax.Array = jax.jit(lambda same: same, out_shardings=jax_mesh.replicated())(value)
         return placed
-    return jax_mesh.from_host(host, _layout(axes, list(host.shape)))
+    return jax_mesh.from_host(host, _layout(axes, list(host.shape))).block_until_ready()

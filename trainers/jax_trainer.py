@@ -13,7 +13,7 @@ from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
 from algoray.runner.system.peers import Peers
-from algoray.runner.trainer import Hardware, Keys, Predictor, State
+from algoray.runner.trainer import SPLIT_METRIC, Hardware, Keys, Predictor, State
 from algoray.trainers import jax_mesh, jax_startup
 from algoray.trainers.jax_codec import JaxCodec
 from algoray.trainers.jax_keys import JaxKeys
@@ -21,7 +21,9 @@ from algoray.trainers.jax_keys import JaxKeys
 
 class Trainer:
     def __init__(self, hardware: Hardware, peers: Peers) -> None:
-        jax_startup.start(hardware, peers)
+        with contextlib.ExitStack() as cleanup:
+            self.missed_settings = jax_startup.start(hardware, peers, cleanup)
+            self._cleanup = cleanup.pop_all()
         self._peers = peers
         self._pmap = hardware.setup.pmap
         # Its result is ready once its argument is. Unlike the argument, it is never donated.
@@ -46,6 +48,9 @@ class Trainer:
             out_shardings=self._layout,
         )
         self._predict = jax.jit(predict, out_shardings=jax_mesh.by_batch())
+
+    def note_model(self, params: Any) -> None:
+        pass  # JAX's parameters are values, on which nothing else can be kept.
 
     def device_names(self) -> list[str]:
         return [device.device_kind for device in jax.local_devices()]
@@ -84,7 +89,11 @@ class Trainer:
         if not isinstance(scalar, jax.Array):
             return np.array(scalar)
         # Only rank 0 logs, so the copy must not be a computation over all processes.
-        return jnp.copy(scalar.addressable_data(0))
+        if scalar.is_fully_replicated or scalar.size == 1:
+            return jnp.copy(scalar.addressable_data(0))
+        if not scalar.is_fully_addressable:
+            raise TypeError(SPLIT_METRIC)
+        return jnp.copy(scalar)
 
     @contextlib.contextmanager
     def evaluating(self, state: State) -> Iterator[Predictor]:
@@ -131,8 +140,7 @@ class Trainer:
         return float(np.asarray(sums)[-1])
 
     def close(self) -> None:
-        if self._peers.workers > 1:
-            jax.distributed.shutdown()
+        self._cleanup.close()
 
 
 def _join_rows(rows: np.ndarray) -> jax.Array:

@@ -13,7 +13,8 @@ from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
 from algoray.runner.errors import TrialError
 from algoray.runner.system.files import write_atomically
 from algoray.runner.trainer import State
-from algoray.trainers import torch_mesh, torch_sharding
+from algoray.trainers import torch_attributes, torch_mesh, torch_sharding
+from algoray.trainers.torch_attributes import ModelAttributes
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -23,20 +24,24 @@ def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 class TorchCodec:
     """Stores memory and the views of it apart, so that tensors that shared it still do."""
 
-    def __init__(self) -> None:
+    def __init__(self, attributes: ModelAttributes) -> None:
+        self._attributes = attributes
         self._sharded: list[torch.Tensor] = []
 
     def contents(self, state: State) -> tuple[Any, Any]:
         model = torch_sharding.bare(state.params)
         on_gpu = torch_mesh.device().type == "cuda"
         generators = torch.get_rng_state(), torch.cuda.get_rng_state() if on_gpu else None
-        shared = list(model.parameters()), state.optimizer, state.model
+        shared: Any = list(model.parameters()), state.optimizer, state.model
+        if attributes := self._attributes.state(state.params):
+            shared += (attributes,)
         # Each rank has batch statistics of its own.
-        return shared, (list(model.buffers()), generators)
+        return shared, (list(model.buffers()), generators, torch_attributes.modes(state.params))
 
     def fixtures(self, state: State) -> Mapping[str, Any]:
         model = torch_sharding.bare(state.params)
         named = {f"module:{name}": module for name, module in model.named_modules()}
+        named = {name: module for name, module in named.items() if name in self._attributes.modules}
         inner = state.params._modules.get("_orig_mod", state.params)
         wrappers = {"wrapper": inner, "container": state.params}
         return {**named, **wrappers, "group": dist.group.WORLD, "mesh": torch_mesh.mesh()}
@@ -44,6 +49,7 @@ class TorchCodec:
     def homes(self, state: State) -> Mapping[str, Any]:
         model = torch_sharding.bare(state.params)
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        tensors = {name: t for name, t in tensors.items() if name in self._attributes.tensors}
         memory = {
             f"memory:{name}": tensor.untyped_storage()
             for name, tensor in tensors.items()
@@ -51,7 +57,18 @@ class TorchCodec:
         }
         return {**tensors, **memory}
 
+    def note_fresh(self, state: State) -> None:
+        self._attributes.note_fresh(state.params)
+
+    def unsaved(self, state: State) -> list[str]:
+        return self._attributes.late_hooks(state.params)
+
+    def emptied(self, fresh: State) -> State:
+        return State(None, fresh.params, None)
+
     def adopt(self, fresh: State, shared: Any, own: Any) -> State:
+        self._attributes.restore(fresh.params, shared[3] if len(shared) > 3 else ())
+        torch_attributes.set_modes(fresh.params, own[2] if len(own) > 2 else {})
         on_cpu, on_gpu = own[1]
         torch.set_rng_state(on_cpu)
         if on_gpu is not None and torch_mesh.device().type == "cuda":
@@ -74,7 +91,7 @@ class TorchCodec:
                 )
             self._sharded.append(value.detach())
             recipe: Any = Op("sharded"), (writer.home(value), len(self._sharded) - 1)
-            extras = {}
+            extras = {name: v for name, v in vars(value).items() if not name.startswith("_")}
         elif value.layout == torch.strided and type(value) in (torch.Tensor, torch.nn.Parameter):
             view = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
             kind = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf

@@ -17,12 +17,14 @@ def device() -> torch.device:
     return _device or torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def use(chosen: torch.device) -> None:
+def use(chosen: torch.device | None) -> torch.device | None:
+    """Choose this process's device, and return the choice before."""
     global _device
-    _device = chosen
-    if chosen.type == "cuda":
+    before, _device = _device, chosen
+    if chosen is not None and chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     mesh.cache_clear()
+    return before
 
 
 def workers() -> int:

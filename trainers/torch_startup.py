@@ -54,18 +54,24 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
             f"PyTorch {torch.__version__} cannot use the GPUs. Install algoray's [cuda] extra, "
             "or run with --device cpu."
         )
-    torch_mesh.use(
-        torch.device("cuda", rank_info.gpu_index) if hardware.gpu else torch.device("cpu")
-    )
-    _choose_kernels(hardware)
+    device = torch.device("cuda", rank_info.gpu_index) if hardware.gpu else torch.device("cpu")
+    cleanup.callback(torch_mesh.use, torch_mesh.use(device))
+    cleanup.enter_context(torch.random.fork_rng([device] * hardware.gpu))
+    _choose_kernels(hardware, cleanup)
     # A process group puts its rank before each line of a traceback, also in a user's own process.
     cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
     if peers.workers > 1:
         _join(hardware, peers)
-    torch_mesh.ensure_group()
+    elif not dist.is_initialized():
+        torch_mesh.ensure_group()
+        cleanup.callback(dist.destroy_process_group)
 
 
-def _choose_kernels(hardware: Hardware) -> None:
+def _choose_kernels(hardware: Hardware, cleanup: contextlib.ExitStack) -> None:
+    cleanup.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    for flag in ("allow_tf32", "benchmark"):
+        cleanup.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
     exact = hardware.setup.precision == "float32"
     torch.set_float32_matmul_precision("highest" if exact else "high")
     torch.backends.cudnn.allow_tf32 = not exact

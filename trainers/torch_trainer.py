@@ -12,9 +12,10 @@ from algoray.runner.checkpoint.snapshot import Codec
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
 from algoray.runner.system.peers import Peers
-from algoray.runner.trainer import Hardware, Keys, Predictor, State
+from algoray.runner.trainer import SPLIT_METRIC, Hardware, Keys, Predictor, State
 from algoray.trainers import torch_mesh, torch_sharding, torch_startup
 from algoray.trainers.numpy_keys import NumpyKeys
+from algoray.trainers.torch_attributes import ModelAttributes
 from algoray.trainers.torch_codec import TorchCodec
 
 
@@ -35,6 +36,8 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 
 
 class Trainer:
+    missed_settings = ()
+
     def __init__(self, hardware: Hardware, peers: Peers) -> None:
         with contextlib.ExitStack() as cleanup:
             torch_startup.start(hardware, peers, cleanup)
@@ -45,6 +48,9 @@ class Trainer:
 
     def attach(self, workload: Any) -> None:
         self._workload = workload
+
+    def note_model(self, params: Any) -> None:
+        self._attributes = ModelAttributes(params)
 
     def device_names(self) -> list[str]:
         return [torch.cuda.get_device_name() if self._gpu else "cpu"]
@@ -79,6 +85,8 @@ class Trainer:
         if not isinstance(scalar, torch.Tensor):
             return np.array(scalar)
         value = torch_sharding.local(scalar).detach()
+        if value.numel() != scalar.numel():
+            raise TypeError(SPLIT_METRIC)
         if not value.is_cuda:
             return value.clone()
         # Reading a device tensor later would wait for everything issued until then.
@@ -103,6 +111,8 @@ class Trainer:
         yield start
         for module, training in modes.items():
             module.training = training
+        if getattr(self._workload, "stays_in_eval_mode", False):
+            state.params.eval()
         self._free_memory()
 
     def _free_memory(self) -> None:
@@ -115,7 +125,7 @@ class Trainer:
             yield name, (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
     def codec(self) -> Codec:
-        return TorchCodec()
+        return TorchCodec(self._attributes)
 
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._gpu else None

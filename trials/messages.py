@@ -87,6 +87,8 @@ class Plan:
     companions: Mapping[str, Any] = field(default_factory=dict)
     # From the sweep around the trial.
     departures: tuple[str, ...] = ()
+    # What was decided for the user, and is shown with the warnings.
+    notes: tuple[str, ...] = ()
     version: str = __version__
     # What --time-scale auto has come to, once the workers have seen their hardware.
     calibration: Calibration | None = None

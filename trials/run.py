@@ -203,8 +203,8 @@ class _Supervisor:
     def _record_failure(self, error: AlgorayError) -> None:
         plan, store = self.plan, self.held.store
         # Whatever hinders this must not hide the error itself.
-        with suppress(OSError, AlgorayError):
+        with suppress(OSError, AlgorayError), storage.impatient():
             self.held.renew(new_attempt=True)
             # A trial that never began leaves the results that it was to replace.
-            if stored.carries_on(plan, store) or not plan.config.overwrite:
+            if not stored.replaces(plan, store):
                 record_ending(plan, store, None, error=str(error), warnings=self._leader.warnings)

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +11,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.options.config import RunConfig
 from algoray.runner.options.user_files import decode
 from algoray.runner.progress import Row
+from algoray.runner.records.history import HISTORY
 from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
@@ -24,8 +27,30 @@ CONFIG = "config.json"
 OUTPUTS = "submission_files"
 
 
-def is_record(name: str) -> bool:
-    return not name.startswith(".") and not name.endswith(".log")
+_RECORD = re.compile(
+    r"(config|result|hparams|flags_\d+|meta_data_\d+)\.json|(eval_)?measurements\.csv|"
+    r"checkpoint_\d+|sweep\.json"
+)
+# These are ours too, but say nothing of whether a trial has run here.
+_COMPANION = re.compile(
+    rf"{stored_code.FOLDER}(\.json)?|{OUTPUTS}|{HISTORY}|events\.out\.tfevents\.\d+\..*|traces|"
+    r"wandb|(eval_)?measurements\.csv\.\d+\.bak"
+)
+_LOG = re.compile(r"(ray|worker_\d+)\.log|\.status\.json|\.probe\..*")
+
+
+def has_records(store: storage.Store) -> bool:
+    return any(map(_RECORD.fullmatch, store.names()))
+
+
+def remove_records(store: storage.Store, *, logs: bool = False, keep: Collection[str] = ()) -> None:
+    """Remove what a trial wrote, and nothing that others have put in its folder."""
+    patterns = [_RECORD, _COMPANION, *[_LOG] * logs]
+    ours = [name for name in store.names() if any(p.fullmatch(name) for p in patterns)]
+    # These two go first, so that what a kill leaves is neither a result nor resumed.
+    for name in sorted(ours, key=lambda name: (name != RESULT, name != CONFIG)):
+        if name not in keep:
+            store.remove(name)
 
 
 def stored_start(store: storage.Store) -> dict[str, Any] | None:
@@ -68,17 +93,21 @@ def carries_on(plan: Plan, store: storage.Store) -> dict[str, Any] | None:
     return None
 
 
-def begin(plan: Plan, store: storage.Store) -> int:
-    """Record an attempt, and return the number before it.
+def replaces(plan: Plan, store: storage.Store) -> bool:
+    """Say whether the folder still holds the records that this trial is to overwrite."""
+    return carries_on(plan, store) is None and has_records(store)
 
-    Only now, with all input checked, does `--overwrite` remove anything.
-    """
+
+def begin(plan: Plan, store: storage.Store) -> int:
+    """Record an attempt, and return the number before it; only now does `--overwrite` remove."""
     start = carries_on(plan, store)
     earlier = start["attempts"] if start else 0
     with writing(store.location):
-        store.remove(RESULT)
-        for name in () if start else filter(is_record, store.names()):
-            store.remove(name)
+        if start:
+            store.remove(RESULT)
+        else:
+            # The first steps may have been traced already.
+            remove_records(store, keep=["traces"] * plan.config.profile)
         if plan.entry.bundle and not stored_code.manifest_of(store):
             stored_code.save(store, plan.entry.bundle)
         record = {

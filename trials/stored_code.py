@@ -111,7 +111,7 @@ def changes(store: storage.Store, manifest: Mapping[str, Any], bundle: Bundle) -
         then = _stored(store, file) if file["kind"] == "code" else None
         if now is None or then is None or meaning(now) is None or meaning(now) != meaning(then):
             changed.append(path)
-    return sorted(os.path.relpath(path, bundle.root) for path in changed)
+    return sorted(str(path).removeprefix(f"{bundle.root}/") for path in changed)
 
 
 def restored(store: storage.Store, manifest: Mapping[str, Any], bundle: Bundle) -> Bundle:

@@ -12,19 +12,18 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.cli.options import Switch, with_options
 from algoray.cli.tables import print_table
 from algoray.runner.errors import TrialError
-from algoray.runner.options import search_space
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.system.environment import environment
 from algoray.runner.system.files import strict_json
 from algoray.runner.system.meter import meter
 from algoray.trials import checking
 from algoray.trials.driver.layout import this_machine
-from algoray.trials.driver.plan import make_plan, read_entry, settle
+from algoray.trials.driver.plan import first_point, make_plan, read_entry, settle
 from algoray.trials.messages import Plan
-from algoray.trials.sweep.planning import own_space
 from algoray.workloads.registry import base_names
 
 _OPTIONS = ("framework", "ruleset", "seed", "device", "devices_per_worker", "shard", "jax_style")
@@ -51,9 +50,9 @@ def check(
     workloads
         Only these.
     hparams
-        The hyperparameters. Default: the first point of the search space.
+        The hyperparameters. Default: the first point of --search-space, else as in `algoray run`.
     search_space
-        Default: tuning_search_space.json beside the submission, if there is one.
+        A search space, of which the first point is tried.
     json
         Print JSON instead of a table.
     """
@@ -90,13 +89,11 @@ def check(
 def _plans(workloads: Sequence[str], given: dict[str, Any], space_file: Path | None) -> list[Plan]:
     entry = read_entry(given["submission"])
     if given["hparams"] is None and given.get("ruleset") != "self":
-        own = own_space(entry) if entry.bundle and not space_file else None
-        space = search_space.load_search_space(space_file) if space_file else own
-        if isinstance(space, search_space.PointList):
-            given["hparams"] = space.points[0]
-        elif space:
-            given["hparams"] = search_space.quasi_random_points(space, 1)[0]
-    defaults = {"seed": 0, "ruleset": "self" if given["hparams"] is None else "external"}
+        # Unless these say otherwise, the ruleset and the point are those that `run` would take.
+        if not space_file and entry.bundle and given.get("ruleset") == "external":
+            space_file = next(entry.bundle.entry.parent.glob(SEARCH_SPACE), None)
+        given["hparams"] = space_file and first_point(space_file)
+    defaults = {"seed": 0, **({} if given["hparams"] is None else {"ruleset": "external"})}
     values = {**defaults, **given, **checking.SETTINGS}
     configs = [build_config(RunConfig, {**values, "workload": name}) for name in workloads]
     return [make_plan(settle(config, entry, local=True), entry, local=False) for config in configs]

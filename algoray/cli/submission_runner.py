@@ -30,8 +30,9 @@ from algoray.runner.system.environment import environment
 from algoray.runner.system.machine import local_cpus, local_gpus
 from algoray.trials import stored
 from algoray.trials.driver.console import summary
+from algoray.trials.driver.folder import remove_trial
 from algoray.trials.messages import Plan
-from algoray.trials.sweep.folders import remove_trial, trial_folders
+from algoray.trials.sweep.folders import trial_folders
 
 _ALL_CHECKPOINTS = 1_000_000
 

@@ -14,7 +14,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -60,11 +60,20 @@ class Codec(Protocol):
 
     def load_sharded(self, folder: Path) -> None: ...
 
+    def note_fresh(self, state: Any) -> None:
+        """Take note of the state that `init_optimizer_state` has just returned."""
+
+    def unsaved(self, state: Any) -> list[str]:
+        """Name what the state has gained since then that no checkpoint can hold."""
+
+    def emptied(self, fresh: Any) -> Any:
+        """Return as much of a fresh state as `adopt` needs."""
+
     def adopt(self, fresh: Any, shared: Any, own: Any) -> Any:
         """Return the state to train on, from the two parts that `contents` gave."""
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     return (module or "").startswith(SUBMISSION_PACKAGE)
 
 
@@ -79,7 +88,7 @@ def _is_record(value: Any) -> bool:
     """Say whether the object is its attributes, and matters enough to be restored in place."""
     kind: Any = type(value)
     return (
-        (_is_users(kind.__module__) or hasattr(kind, "state_dict"))
+        (is_users(kind.__module__) or hasattr(kind, "state_dict"))
         and hasattr(value, "__dict__")
         and not isinstance(value, dict | list | set | tuple | type)
         and kind.__reduce_ex__ is object.__reduce_ex__
@@ -101,6 +110,14 @@ def _is_opaque(value: Any) -> bool:
     return False
 
 
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        # Weakly, or state that the submission has replaced would stay in memory.
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
 class Origin:
     """The objects of the state that `init_optimizer_state` returned, numbered in a fixed order."""
 
@@ -111,6 +128,8 @@ class Origin:
         self.outline = ""
         # Whether it holds a generator or the like, whose position cannot be stored.
         self.has_iterator = False
+        # The objects that come back as new, whatever has happened inside them.
+        self.opaque: list[Callable[[], Any]] = []
 
     @classmethod
     def survey(cls, state: Any, codec: Codec, fixtures: Mapping[str, Any]) -> "Origin":
@@ -121,11 +140,7 @@ class Origin:
 
     def add(self, value: Any) -> None:
         self._numbers[id(value)] = len(self._objects)
-        try:
-            # Weakly, or state that the submission has replaced would stay in memory.
-            self._objects.append(weakref.ref(value))
-        except TypeError:
-            self._objects.append(lambda: value)
+        self._objects.append(_reference(value))
 
     def number(self, value: Any) -> int | None:
         number = self._numbers.get(id(value))
@@ -153,6 +168,9 @@ class Writer:
         self._homes = {id(value): name for name, value in homes.items()}
         self._add_blob = add_blob
         self.surveying = add_blob is None
+        # The numbers of the fresh objects that are referred to, and of those that are refilled.
+        self.used: set[int] = set()
+        self.refilled: set[int] = set()
 
     def blob(self, fetch: Fetch) -> str:
         return self._add_blob(fetch) if self._add_blob else ""
@@ -163,7 +181,8 @@ class Writer:
         if place is None:
             if self.surveying and self._origin.number(value) is None:
                 self._origin.add(value)
-            place = self._origin.number(value)
+            if (place := self._origin.number(value)) is not None:
+                self.used.add(place)
         return None if place is None else (place, type(value).__name__)
 
     def dumps(self, value: Any) -> bytes:
@@ -196,21 +215,29 @@ class Writer:
             return Op("numpy"), (self.blob(lambda: value), value.dtype, value.shape)
         if _is_record(value):
             return self._reduce_record(value)
-        if isinstance(value, types.FunctionType) and _is_users(value.__globals__.get("__name__")):
+        if isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__")):
             if _importable(value) or not (home := self.home(value)):
                 return None
+            self._refills(home)
             return Op("fresh"), (home,), _cells(value), None, None, Op("set_cells")
         known = self._origin.number(value) is not None
         if known or (self.surveying and _is_opaque(value)):
             self._origin.has_iterator |= isinstance(value, Iterator)
+            if not known:
+                self._origin.opaque.append(_reference(value))
             return Op("fresh"), (self.home(value),)
         if isinstance(value, weakref.ref):
             return weakref.ref, (value(),)
         return None
 
+    def _refills(self, home: tuple[str | int, str]) -> None:
+        if isinstance(home[0], int):
+            self.refilled.add(home[0])
+
     def _reduce_record(self, value: Any) -> Any:
         attributes = dict(vars(value))
         if home := self.home(value):
+            self._refills(home)
             return Op("fresh"), (home,), attributes, None, None, Op("set_attributes")
         if not hasattr(value, "state_dict"):
             return None
@@ -236,6 +263,18 @@ def _set_attributes(record: Any, attributes: Mapping[str, Any]) -> None:
     vars(record).update(attributes)
 
 
+def _release(value: Any) -> None:
+    """Drop the arrays and containers of an object whose content is about to be replaced."""
+
+    def is_heavy(item: Any) -> bool:
+        return isinstance(item, dict | list | tuple) or hasattr(type(item), "__dlpack__")
+
+    if isinstance(value, types.FunctionType):
+        _set_cells(value, {index: None for index, item in _cells(value).items() if is_heavy(item)})
+    elif _is_record(value) and type(value).__hash__ in (None, object.__hash__):
+        vars(value).update({name: None for name, item in vars(value).items() if is_heavy(item)})
+
+
 class Reader:
     """Unpickles a state into the objects of a fresh one."""
 
@@ -246,9 +285,16 @@ class Reader:
         fixtures: Mapping[str, Any],
         homes: Mapping[str, Any],
         blob: Callable[[str], Any],
+        used: Collection[int] | None,
+        refilled: Collection[int],
     ) -> None:
+        """Hold on to no more of the fresh state than is `used`, so that it can be freed."""
         self.blob = blob
-        self._places: dict[Any, Any] = {**dict(enumerate(origin.objects())), **homes}
+        numbered = dict(enumerate(origin.objects()))
+        kept = numbered if used is None else {number: numbered.get(number) for number in used}
+        self._places: dict[Any, Any] = {**kept, **homes}
+        for number in refilled:
+            _release(numbered.get(number))
         ops = {
             "fresh": self.fresh,
             "new": object.__new__,

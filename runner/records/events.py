@@ -8,6 +8,8 @@ import time
 
 import google_crc32c
 
+from algoray.runner.records.histograms import Histogram
+
 
 def masked_crc(data: bytes) -> bytes:
     """Return a checksum as TFRecord files store it."""
@@ -45,4 +47,16 @@ def restart(step: int) -> bytes:
 def scalar(step: int, name: str, value: float) -> bytes:
     fitting = value if not abs(value) > 3.4e38 else value * float("inf")
     entry = _field(1, name.encode(errors="replace")) + b"\x15" + struct.pack("<f", fitting)
+    return _record(step, _field(5, _field(1, entry)))
+
+
+def histogram(step: int, name: str, found: Histogram) -> bytes:
+    def doubles(numbers: list[float]) -> bytes:
+        return struct.pack(f"<{len(numbers)}d", *numbers)
+
+    # The first bucket reaches down to minus infinity, so an empty one marks the lower edge.
+    content = b"\x09" + doubles(found.edges[:1]) + b"\x11" + doubles(found.edges[-1:])
+    content += b"\x19" + doubles([sum(found.counts)])
+    content += _field(6, doubles(found.edges)) + _field(7, doubles([0, *found.counts]))
+    entry = _field(1, name.encode(errors="replace")) + _field(5, content)
     return _record(step, _field(5, _field(1, entry)))

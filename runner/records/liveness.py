@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 
 import pydantic
 
-from algoray.runner.errors import AlgorayError
 from algoray.runner.system.files import strict_json
-from algoray.runner.system.storage import Store
+from algoray.runner.system.storage import Store, impatient
 
 FORMAT_VERSION = 1
 STATUS = ".status.json"
@@ -50,11 +49,11 @@ def published(store: Store, status: Callable[[], Status]) -> Iterator[None]:
 
     def publish() -> None:
         while True:
-            with suppress(OSError, AlgorayError):
+            with suppress(OSError), impatient():
                 store.write(STATUS, strict_json(status().model_dump()))
             if ended.wait(_EVERY_S):
                 break
-        with suppress(OSError, AlgorayError):
+        with suppress(OSError), impatient():
             store.remove(STATUS)
 
     publisher = threading.Thread(target=publish, daemon=True)

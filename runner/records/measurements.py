@@ -4,67 +4,67 @@ import csv
 import io
 import itertools
 import math
-import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from algoray.runner.options.user_files import decode
 from algoray.runner.pacing import LAG
 from algoray.runner.progress import Progress, Row
+from algoray.runner.records.histograms import Histogram, is_histogram
+from algoray.runner.records.history import History
 from algoray.runner.records.trackers import Tracker
 from algoray.runner.system.files import write_atomically, writing
+from algoray.runner.system.storage import Store
 
 EVALUATIONS = "eval_measurements.csv"
 EVERYTHING = "measurements.csv"
-# Rows of the submission wait for the next halt, unless there are this many.
+# Values stay on their devices until the next halt, unless there are this many rows or an array.
 _WAITING_ROWS = 256
 
 
 class Table:
-    """A CSV file that grows by appending, and is written anew only for a new column."""
+    """A CSV file that grows by appending, and is written anew from `every_row` when it must be."""
 
-    def __init__(self, path: Path, keep: int) -> None:
-        """Open the file with its first `keep` rows; any after them are from lost work."""
-        self._path = path
-        self._columns: list[str] = []
-        self.rows = 0
-        if keep and path.exists():
-            self._rewrite([], keep)
-        else:
-            path.unlink(missing_ok=True)
+    def __init__(self, path: Path, every_row: Callable[[], Iterable[Row]]) -> None:
+        self._path, self._every_row = path, every_row
+        self._columns: dict[str, None] = {}
+        self._rewrite()
 
-    def append(self, rows: Sequence[Mapping[str, float]]) -> None:
-        cells = [{_as_text(name): value for name, value in row.items()} for row in rows]
-        names = dict.fromkeys(name for row in cells for name in sorted(row))
-        if new := [name for name in names if name not in self._columns]:
-            self._rewrite(new, self.rows, cells)
+    def append(self, rows: Sequence[Row]) -> None:
+        """Add rows that `every_row` gives already."""
+        known = all(name in self._columns for row in rows for name in row)
+        if not known or self._stamp != self._present_stamp():
+            self._rewrite()
             return
         with self._path.open("a", encoding="utf-8", newline="") as file:
-            file.write(self._format(cells))
-            file.flush()
-            os.fsync(file.fileno())  # A checkpoint is about to count these rows.
-        self.rows += len(rows)
+            file.write(self._format(rows))
+        self._stamp = self._present_stamp()
 
-    def _format(self, rows: Sequence[Mapping[str, Any]]) -> str:
+    def _present_stamp(self) -> tuple[int, int] | None:
+        """Return what changes when another program saves the file."""
+        return (found.st_ino, found.st_size) if (found := _stat(self._path)) else None
+
+    def _format(self, rows: Iterable[Mapping[str, Any]]) -> str:
         text = io.StringIO()
-        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        csv.DictWriter(text, list(self._columns), lineterminator="\n").writerows(rows)
         return text.getvalue()
 
-    def _rewrite(self, new: list[str], keep: int, more: Sequence[Mapping[str, Any]] = ()) -> None:
-        rows: list[Mapping[str, Any]] = []
-        if keep:
-            with self._path.open(encoding="utf-8", newline="", errors="replace") as file:
-                reader = csv.DictReader(file)
-                rows = list(itertools.islice(reader, keep))
-                self._columns = list(reader.fieldnames or [])
-        self._columns += new
-        rows += more
-        header = {name: name for name in self._columns}
-        write_atomically(self._path, self._format([header, *rows]))
-        self.rows = len(rows)
+    def _rewrite(self) -> None:
+        if rows := list(self._every_row()):
+            self._columns = dict.fromkeys(name for row in rows for name in sorted(row))
+            header = {name: _as_text(name) for name in self._columns}
+            write_atomically(self._path, self._format([header, *rows]))
+        else:
+            self._path.unlink(missing_ok=True)
+        self._stamp = self._present_stamp()
+
+
+def _stat(path: Path) -> Any:
+    return path.stat() if path.exists() else None
 
 
 def _as_text(name: str) -> str:
@@ -72,26 +72,78 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
-class MetricsLogger:
-    """Rank 0's log. A device scalar is read later, so that logging never drains the queue."""
+def _rows_as_written(stored: bytes, progress: Progress) -> list[Row] | None:
+    """Return the CSV file's rows up to the checkpoint, if it is still as we wrote it."""
+    try:
+        text = decode(stored)
+        reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
+        rows = [
+            {
+                name: int(cell) if cell.isdigit() else float(cell)
+                for name, cell in row.items()
+                if cell
+            }
+            for row in itertools.islice(reader, progress.rows_logged)
+        ]
+    except (ValueError, AttributeError, TypeError, csv.Error):
+        return None
+    scores = [row["score"] for row in progress.evaluations]
+    exact = {row.get("score") for row in rows} >= set(scores)
+    return rows if exact and len(rows) == progress.rows_logged else None
 
-    def __init__(
-        self,
-        folder: Path,
-        progress: Progress,
-        hold: Callable[[Any], Any],
-        trackers: Sequence[Tracker],
-    ) -> None:
-        self._folder = folder
+
+class MetricsLogger:
+    """Rank 0's log. Logging touches no disk and drains no device; `flush` is off the clock."""
+
+    def __init__(self, progress: Progress, hold: Callable[[Any], Any]) -> None:
         self._progress = progress
         self._hold = hold
-        self._trackers = trackers
-        self._waiting: deque[tuple[int, dict[str, Any]]] = deque()
-        with writing(folder):
-            self._everything = Table(folder / EVERYTHING, progress.rows_logged)
-            self._evaluations = Table(folder / EVALUATIONS, 0)
-            if progress.evaluations:
-                self._evaluations.append(progress.evaluations)
+        self._evaluated = len(progress.evaluations)
+        self._waiting: deque[tuple[int, dict[str, Any], dict[str, Any]]] = deque()
+        self._holds_arrays = False
+        self._rows: list[Row] = []
+        self._histograms: list[tuple[int, dict[str, Histogram]]] = []
+        self._trackers: Sequence[Tracker] = ()
+
+    def open(self, store: Store, trackers: Sequence[Tracker], warn: Callable[[str], None]) -> None:
+        """Bring the files to where the trial's progress stands; later rows are from lost work."""
+        self._store, self._trackers, progress = store, trackers, self._progress
+        with writing(store.location):
+            self._history = history = History(store)
+            rows = list(history.read(progress.rows_logged))
+            if not (unchanged := len(rows) == progress.rows_logged):
+                rows = self._recover(rows, warn)
+            elif not progress.step and store.read(EVERYTHING):
+                warn(
+                    "There is no checkpoint to carry on from, so the trial starts again at step 0. "
+                    f"Its earlier rows are kept in {self._set_aside()}."
+                )
+            history.start_from(rows, unchanged)
+            self._everything = Table(store.path / EVERYTHING, lambda: history.read(history.count))
+            self._evaluations = Table(
+                store.path / EVALUATIONS, lambda: progress.evaluations[: self._evaluated]
+            )
+        progress.rows_logged = history.count
+
+    def _recover(self, known: list[Row], warn: Callable[[str], None]) -> list[Row]:
+        """Return the rows of a trial whose history is damaged, or from before there was one."""
+        progress = self._progress
+        if rows := _rows_as_written(self._store.read(EVERYTHING) or b"", progress):
+            return rows
+        scores = {row.get("score") for row in known}
+        rows = known + [row for row in progress.evaluations if row["score"] not in scores]
+        warn(
+            f"{EVERYTHING} has been cut short or saved by another program. It is written anew with "
+            f"every evaluation, but lacks {progress.rows_logged - len(rows)} rows that the "
+            f"submission logged. The file as it was is {self._set_aside()}."
+        )
+        return rows
+
+    def _set_aside(self) -> str:
+        names = (f"{EVERYTHING}.{number}.bak" for number in itertools.count(1))
+        name = next(name for name in names if self._store.read(name) is None)
+        self._store.write(name, self._store.read(EVERYTHING) or b"")
+        return name
 
     def append_scalar_metrics(
         self,
@@ -100,52 +152,78 @@ class MetricsLogger:
         preemption_count: int | None = None,
         is_eval: bool = False,
     ) -> None:
-        """Add a row to `measurements.csv`; only the runner's own evaluations are ever scored."""
-        row = {}
+        """Add a row to `measurements.csv`; arrays go to the trackers, as histograms."""
+        row, arrays = {}, {}
         for name, value in metrics.items():
-            if isinstance(value, str) or math.prod(np.shape(value)) != 1:
-                raise TypeError(f"The metric {name!r} must be one number, not {value!r}.")
-            row[str(name)] = self._hold(value)
+            if isinstance(value, str | bytes | Mapping) or value is None:
+                raise TypeError(
+                    f"The metric {name!r} must be a number, an array or the pair that "
+                    f"numpy.histogram returns, not {value!r}."
+                )
+            if is_histogram(value):
+                arrays[str(name)] = tuple(map(self._hold, value))
+            elif isinstance(value, list | tuple):
+                arrays[str(name)] = [self._hold(part) for part in value]
+            elif math.prod(np.shape(value)) == 1:
+                row[str(name)] = self._hold(value)
+            else:
+                arrays[str(name)] = [self._hold(value)]
         row["global_step"] = global_step
         if preemption_count is not None:
             row["preemption_count"] = preemption_count
-        self._waiting.append((self._progress.step, row))
+        waiting = self._waiting
+        waiting.append((self._progress.step, row, arrays))
+        self._holds_arrays |= bool(arrays)
         done = self._progress.step - 2 * LAG  # The devices are sure to have done this step.
-        if len(self._waiting) > _WAITING_ROWS and self._waiting[_WAITING_ROWS // 2][0] <= done:
-            self.flush(until_step=done)
+        many = len(waiting) > _WAITING_ROWS and waiting[_WAITING_ROWS // 2][0] <= done
+        if many or self._holds_arrays:
+            self._fetch(until_step=done)
 
-    def flush(self, until_step: float = math.inf) -> None:
-        rows = []
+    def _fetch(self, until_step: float) -> None:
         while self._waiting and self._waiting[0][0] <= until_step:
-            rows.append({k: _number(v) for k, v in self._waiting.popleft()[1].items()})
-        if rows:
-            self._write(rows)
+            _, held, arrays = self._waiting.popleft()
+            row = {name: _number(value) for name, value in held.items()}
+            if arrays:
+                found = {name: Histogram.of(value) for name, value in arrays.items()}
+                self._histograms.append((int(row["global_step"]), found))
+            if not arrays or row.keys() - {"global_step", "preemption_count"}:
+                self._rows.append(row)
+
+    def flush(self) -> None:
+        self._fetch(math.inf)
+        rows, self._rows = self._rows, []
+        histograms, self._histograms, self._holds_arrays = self._histograms, [], False
+        with writing(self._store.location):
+            if rows:
+                self._history.append(rows)
+                self._everything.append(rows)
+                self._progress.rows_logged = self._history.count
+            for tracker in self._trackers:
+                for row in rows:
+                    values = {name: value for name, value in row.items() if name != "global_step"}
+                    tracker.log(int(row["global_step"]), values)
+                for step, found in histograms:
+                    tracker.log_histograms(step, found)
 
     def log_evaluation(self, row: Row) -> None:
-        self.flush()
-        with writing(self._folder / EVALUATIONS):
+        """Write the newest of the progress's evaluations."""
+        self._fetch(math.inf)
+        self._rows.append(row)
+        self._evaluated += 1
+        with writing(self._store.location):
             self._evaluations.append([row])
-        self._write([row])
+        self.flush()
 
     def log_closing_row(self) -> None:
-        self.flush()
         progress = self._progress
         row = {"score": progress.submission_s, "preemption_count": progress.preemptions}
-        self._write([{**row, "global_step": progress.step}])
+        self._fetch(math.inf)
+        self._rows.append({**row, "global_step": progress.step})
+        self.flush()
 
     def close(self) -> None:
         for tracker in self._trackers:
             tracker.close()
-
-    def _write(self, rows: Sequence[Row]) -> None:
-        with writing(self._folder / EVERYTHING):
-            self._everything.append(rows)
-        self._progress.rows_logged = self._everything.rows
-        for row in rows:
-            values = {name: value for name, value in row.items() if name != "global_step"}
-            with writing(self._folder):
-                for tracker in self._trackers:
-                    tracker.log(int(row["global_step"]), values)
 
 
 def _number(value: Any) -> float:

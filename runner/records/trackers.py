@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from algoray.runner.records import events
+from algoray.runner.records.histograms import Histogram
 
 
 class Tracker(Protocol):
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
+    def log_histograms(self, step: int, found: Mapping[str, Histogram]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -25,6 +27,9 @@ class TensorBoard:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._file.write(b"".join(events.scalar(step, *item) for item in values.items()))
+
+    def log_histograms(self, step: int, found: Mapping[str, Histogram]) -> None:
+        self._file.write(b"".join(events.histogram(step, *item) for item in found.items()))
 
     def close(self) -> None:
         self._file.close()
@@ -43,6 +48,16 @@ class WeightsAndBiases:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({**values, "global_step": step})
+
+    def log_histograms(self, step: int, found: Mapping[str, Histogram]) -> None:
+        import wandb
+
+        charts = {
+            name: wandb.Histogram(np_histogram=(one.counts, one.edges))  # type: ignore[arg-type]
+            for name, one in found.items()
+            if len(one.counts) <= wandb.Histogram.MAX_LENGTH
+        }
+        self._run.log({**charts, "global_step": step})
 
     def close(self) -> None:
         self._run.finish()

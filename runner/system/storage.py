@@ -1,19 +1,37 @@
 """A folder on a disk or in a bucket; for a bucket, files are worked on in a local copy."""
 
+import functools
+import io
 import os
 import re
 import shutil
 import tempfile
+import time
 import urllib.parse
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.system.files import write_atomically
 
 SCHEMES = ("s3", "gs")
+# How long a call waits for a bucket that is out of service.
+OUTAGE_S = 600.0
+_BLOCK_BYTES = 1 << 24
+_REREADS = 20
+# pyarrow raises a plain OSError for all of these, so only the text tells them from a refusal.
+_BUSY = re.compile(
+    r"SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT|"
+    r"HTTP status (429|5\d\d)|Status\(RESOURCE_EXHAUSTED|Status\(INTERNAL"
+)
+_SILENT = re.compile(r"NETWORK_CONNECTION|network error|Status\((UNAVAILABLE|DEADLINE_EXCEEDED)")
+# The object was deleted, or became shorter, between two requests of one read.
+_GONE = re.compile(r"NO_SUCH_KEY|RESOURCE_NOT_FOUND|InvalidRange|HTTP status 416|Status\(NOT_FOUND")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def is_remote(location: str) -> bool:
@@ -107,21 +125,77 @@ class Store:
         """Drop a local copy, and keep what is stored."""
 
 
+_impatient: ContextVar[bool] = ContextVar("impatient", default=False)
+# The buckets that have answered this process.
+_reached: set[str] = set()
+
+
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Have this thread's calls to a bucket raise `OSError` at once, not wait out an outage."""
+    token = _impatient.set(True)
+    try:
+        yield
+    finally:
+        _impatient.reset(token)
+
+
+def _through_outages(
+    call: Callable[Concatenate["Bucket", P], R],
+) -> Callable[Concatenate["Bucket", P], R]:
+    """Repeat a call, which must be safe to repeat, while the bucket is out of service."""
+
+    @functools.wraps(call)
+    def patient(bucket: "Bucket", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        start, pause_s = time.monotonic(), 0.25
+        while True:
+            try:
+                result = call(bucket, *args, **kwargs)
+            except OSError as error:
+                # An address that has never answered is more likely to be mistyped than down.
+                silent = _SILENT.search(str(error)) and bucket.server in _reached
+                if _impatient.get() or not (silent or _BUSY.search(str(error))):
+                    raise
+                if time.monotonic() - start > OUTAGE_S:
+                    raise WorkerLostError(
+                        f"{bucket.location} has been out of service for {OUTAGE_S:g} s: {error}."
+                    ) from None
+                time.sleep(pause_s)
+                pause_s = min(2 * pause_s, 2)
+            else:
+                if call.__name__ != "_connect":
+                    _reached.add(bucket.server)
+                return result
+
+    return patient
+
+
 class Bucket(Store):
-    """A folder behind one of pyarrow's file systems."""
+    """A folder behind one of pyarrow's file systems.
+
+    A write replaces a whole object once its stream is closed, and is then seen by all. A read is
+    not one request: pyarrow asks for the size and then for ranges, perhaps of a newer object.
+    """
 
     remote = True
 
-    def __init__(self, uri: str, path: Path) -> None:
+    def __init__(self, uri: str, path: Path, *, known: bool = False) -> None:
         from pyarrow import fs
 
         super().__init__(path)
         self.location = uri
+        self.server = urllib.parse.urlsplit(uri)._replace(path="").geturl()
         self._fs = fs
+        if known:
+            _reached.add(self.server)
         try:
-            self._files, self._root = fs.FileSystem.from_uri(uri)
+            self._files, self._root = self._connect()
         except (OSError, ValueError) as error:
             raise UsageError(f"Cannot open {uri}: {error}. Check the bucket's name.") from None
+
+    @_through_outages
+    def _connect(self) -> Any:
+        return self._fs.FileSystem.from_uri(self.location)  # It may ask for the bucket's region.
 
     def _key(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}".rstrip("/")
@@ -130,28 +204,56 @@ class Bucket(Store):
         selector = self._fs.FileSelector(self._key(name), allow_not_found=True, recursive=recursive)
         return list(self._files.get_file_info(selector))
 
+    @_through_outages
     def _keys(self, name: str) -> list[str]:
         """Return the file of that name, or all files in the folder of that name."""
         if self._files.get_file_info(self._key(name)).is_file:
             return [self._key(name)]
         return [entry.path for entry in self._listing(name, recursive=True) if entry.is_file]
 
+    @_through_outages
+    def _download(self, key: str, file: IO[bytes]) -> bool:
+        """Fill the file with one version of the object, and say whether there is one."""
+        for _ in range(_REREADS):
+            file.seek(0)
+            file.truncate()
+            try:
+                with self._files.open_input_file(key) as stream:
+                    size = stream.size()
+                    shutil.copyfileobj(stream, file, _BLOCK_BYTES)
+            except FileNotFoundError:
+                return False
+            except OSError as error:
+                if not _GONE.search(str(error)):
+                    raise
+                continue
+            if self._files.get_file_info(key).size == size == file.tell():
+                return True
+        raise OSError(f"{key} was replaced each of the {_REREADS} times that it was read")
+
     def read(self, name: str) -> bytes | None:
-        try:
-            with self._files.open_input_stream(self._key(name), compression=None) as stream:
-                return bytes(stream.read())
-        except FileNotFoundError:
-            return None
+        content = io.BytesIO()
+        return content.getvalue() if self._download(self._key(name), content) else None
+
+    @_through_outages
+    def _upload(self, name: str, file: IO[bytes]) -> None:
+        file.seek(0)
+        with self._files.open_output_stream(self._key(name), compression=None) as stream:
+            shutil.copyfileobj(file, stream, _BLOCK_BYTES)
 
     def write(self, name: str, text: str | bytes) -> None:
-        with self._files.open_output_stream(self._key(name), compression=None) as stream:
-            stream.write(text.encode() if isinstance(text, str) else text)
+        self._upload(name, io.BytesIO(text.encode() if isinstance(text, str) else text))
 
+    @_through_outages
     def names(self, inside: str = "") -> list[str]:
         return sorted(entry.base_name for entry in self._listing(inside, recursive=False))
 
     def remove(self, name: str) -> None:
         super().remove(name)
+        self._delete(name)
+
+    @_through_outages
+    def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             found = self._files.get_file_info(self._key(name))
             if found.type != self._fs.FileType.NotFound:
@@ -160,9 +262,8 @@ class Bucket(Store):
     def push(self, name: str) -> None:
         top = self.path / name
         for path in [top] if top.is_file() else filter(Path.is_file, top.rglob("*")):
-            key = self._key(path.relative_to(self.path).as_posix())
-            with path.open("rb") as file, self._files.open_output_stream(key, None) as stream:
-                shutil.copyfileobj(file, stream, 1 << 24)
+            with path.open("rb") as file:
+                self._upload(path.relative_to(self.path).as_posix(), file)
 
     def pull(self, name: str, only: Collection[str] = ()) -> None:
         for key in self._keys(name):
@@ -170,18 +271,23 @@ class Bucket(Store):
                 continue
             path = self.path / key.removeprefix(self._key("")).lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
-            with self._files.open_input_stream(key, None) as stream, path.open("wb") as file:
-                shutil.copyfileobj(stream, file, 1 << 24)
+            with path.open("wb") as file:
+                found = self._download(key, file)
+            if not found:
+                path.unlink()
 
     def forget(self, name: str) -> None:
         super().remove(name)
 
 
 @contextmanager
-def opened(location: str) -> Iterator[Store]:
-    """Yield the store at a path or URI; nothing is created there yet."""
+def opened(location: str, *, known: bool = False) -> Iterator[Store]:
+    """Yield the store at a path or URI; nothing is created there yet.
+
+    `known` says that another process has reached it, so that no answer means an outage.
+    """
     if not is_remote(location):
         yield Store(Path(location))
         return
     with tempfile.TemporaryDirectory(prefix="algoray-", ignore_cleanup_errors=True) as copy:
-        yield Bucket(location, Path(copy))
+        yield Bucket(location, Path(copy), known=known)

@@ -2,23 +2,27 @@
 
 import json
 import secrets
+import select
 import shutil
 import socket
+import socketserver
+import struct
 import subprocess
 import sys
+import threading
 import time
+import urllib.parse
 from pathlib import Path
 
 import pytest
 from pyarrow import fs
 
 from algoray.cli.app import dispatch
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.runner.system.network import free_port
-from algoray.trials.driver import lock
-from tests.datasets.test_mnist import write_idx
+from algoray.trials.driver import folder, lock
 from tests.launch import steps, train
 from tests.submitting import KILL, fault, submission
 
@@ -84,20 +88,16 @@ def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
         train("digits", framework, out, 2, **options)
 
 
-def test_data_is_prepared_into_a_bucket_and_trained_on_from_there(bucket, tmp_path, capsys):
-    data = storage.join(bucket, "data")
-    dispatch(
-        [
-            "data",
-            "prepare",
-            "mnist",
-            "--source",
-            str(write_idx(tmp_path / "raw")),
-            "--data-dir",
-            data,
-            "--in-process",
-        ]
-    )
+def test_prepared_data_is_trained_on_from_a_bucket(bucket, tmp_path, capsys):
+    data, raw = storage.join(bucket, "data"), tmp_path / "raw"
+    raw.mkdir()
+    for stem, count in (("train", 600), ("t10k", 100)):
+        images = struct.pack(">4I", 2051, count, 28, 28) + secrets.token_bytes(count * 784)
+        (raw / f"{stem}-images-idx3-ubyte").write_bytes(images)
+        (raw / f"{stem}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 2049, count) + bytes(count)
+        )
+    dispatch(["data", "prepare", "mnist", "--source", str(raw), "--data-dir", data, "--in-process"])
     dispatch(["data", "status", "--data-dir", data])
     assert "mnist        ready" in capsys.readouterr().out
     result = train(
@@ -117,3 +117,85 @@ def test_two_commands_cannot_share_a_folder_and_a_missing_bucket_is_named(bucket
         lock.locked(place).__enter__()
     with pytest.raises(UsageError, match="s3://absent"):
         lock.locked(bucket.replace("runs", "absent/results")).__enter__()
+
+
+class Gate(socketserver.BaseRequestHandler):
+    """Passes requests on to the S3 server, or fails them while its server is `down`."""
+
+    def handle(self):
+        with socket.create_connection(self.server.target) as target:
+            while ready := select.select([self.request, target], [], [])[0]:
+                if not (data := ready[0].recv(1 << 16)):
+                    return
+                if ready[0] is target:
+                    self.request.sendall(data)
+                elif self.server.down is not None:
+                    self.request.sendall(self.server.down)
+                    return
+                else:
+                    self.server.before(data)
+                    target.sendall(data)
+
+
+@pytest.fixture
+def gate(bucket):
+    endpoint = urllib.parse.parse_qs(bucket.partition("?")[2])["endpoint_override"][0]
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Gate) as server:
+        server.daemon_threads, server.block_on_close = True, False
+        server.target, server.down, server.before = endpoint.split(":"), None, lambda _: None
+        server.uri = bucket.replace(endpoint, f"127.0.0.1:{server.server_address[1]}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("new", ["a much longer text", "a", None])
+def test_a_file_that_is_replaced_while_it_is_read_is_never_cut(new, bucket, gate):
+    def replace(request):
+        if request.startswith(b"GET "):
+            gate.before = lambda _: None
+            direct.write("file", new) if new else direct.remove("file")
+
+    with storage.opened(bucket) as direct, storage.opened(gate.uri) as gated:
+        direct.write("file", "the old text")
+        gate.before = replace
+        assert gated.read("file") == (new and new.encode())
+
+
+BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
+
+@pytest.mark.parametrize("answer", [BUSY, b""], ids=["busy", "silent"])
+def test_an_outage_is_waited_out_for_a_stated_time(answer, gate, monkeypatch):
+    calls = [
+        lambda: store.write("a/b", "text"),
+        lambda: store.pull("a"),
+        lambda: store.names("a"),
+        lambda: store.read("a/b"),
+        lambda: store.remove("a"),
+    ]
+    # The outage ends at our own first pause, and so outlasts pyarrow's attempts.
+    monkeypatch.setattr(storage.time, "sleep", lambda _: setattr(gate, "down", None))
+    with storage.opened(storage.join(gate.uri, "outage"), known=True) as store:
+        answers = []
+        for call in calls:
+            gate.down = answer
+            answers.append(call())
+        assert answers == [None, None, ["b"], b"text", None] and not store.names()
+        gate.down = answer
+        with pytest.raises(OSError), storage.impatient():
+            store.read("a/b")
+        monkeypatch.setattr(storage, "OUTAGE_S", 0)
+        with pytest.raises(WorkerLostError, match="out of service for 0 s"):
+            store.read("a/b")
+
+
+def test_a_trial_is_removed_from_a_bucket_without_other_files(bucket):
+    for name, others in (("trial_1", []), ("trial_2", ["notes.txt"])):
+        with storage.opened(place := storage.join(bucket, "removal", name)) as store:
+            for file in ("config.json", "checkpoint_1/manifest.json", *others):
+                store.write(file, "{}")
+            folder.remove_trial(place)
+            assert store.names() == others
+    with storage.opened(storage.join(bucket, "removal")) as store:
+        assert store.names() == ["trial_2"]

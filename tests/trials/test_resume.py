@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import algoray
-from algoray.runner.errors import StorageError, UsageError, WorkerLostError
-from algoray.trials.driver import lock
+from algoray.runner.errors import StorageError, TrialError, UsageError, WorkerLostError
+from algoray.trials.driver import folder, lock
 from tests.launch import Transcript, interrupted, steps, train
-from tests.submitting import KILL, fault, rows, submission
+from tests.submitting import KILL, fault, rows, submission, write
 
 OFTEN = {"eval_period": 1e-6, **steps(20)}
 LOGGING = """
@@ -150,6 +150,35 @@ def test_a_finished_trial_is_left_alone_and_never_overwritten_unasked(unfinished
     assert files() == before
     assert resume(resume=False, overwrite=True, max_steps=2).steps == 2
     assert not (Path(finished.folder) / "checkpoint_6").exists()
+
+
+def test_overwrite_waits_for_the_first_step_and_leaves_other_files(unfinished, tmp_path):
+    unbroken, resume = unfinished
+    trial = Path(unbroken.folder)
+    write(trial, {"notes.txt": "mine", "plots/loss.png": ""})
+    crashes = submission(tmp_path / "other", "idle", fault("typo", at_step=0))
+    with pytest.raises(TrialError, match="typo"):
+        resume(resume=False, overwrite=True, submission=crashes)
+    assert resume().weights_digest == unbroken.weights_digest
+    assert len(rows(resume(resume=False, overwrite=True, max_steps=2))) == 2
+    folder.remove_trial(str(trial))
+    assert sorted(path.name for path in trial.iterdir()) == ["notes.txt", "plots"]
+    assert resume(resume=False, max_steps=1).steps == 1
+
+
+def test_a_resume_without_a_checkpoint_never_starts_again_in_silence(unfinished):
+    unbroken, resume = unfinished
+    trial = Path(unbroken.folder)
+    for checkpoint in trial.glob("checkpoint_*"):
+        (checkpoint / "manifest.json").unlink()
+    with pytest.raises(UsageError, match="6 evaluations, but its checkpoints are gone"):
+        resume()
+    interrupted_rows = (trial / "measurements.csv").read_bytes()
+    config = json.loads((trial / "config.json").read_text())
+    config["config"]["keep_checkpoints"] = 0
+    (trial / "config.json").write_text(json.dumps(config))
+    assert "starts again at step 0" in resume().warnings[0]
+    assert (trial / "measurements.csv.1.bak").read_bytes() == interrupted_rows
 
 
 def test_state_that_differs_by_rank_needs_the_same_workers(tmp_path):

@@ -1,22 +1,27 @@
 """A trial's folder: whether the trial starts anew, carries on or is finished."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
 from algoray.compat.released_hash import released_sha256
 from algoray.compat.traits import read_traits
+from algoray.runner.checkpoint.checkpoints import finished
 from algoray.runner.errors import UsageError
+from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
+from algoray.runner.system.files import writing
 from algoray.trials import stored_code
+from algoray.trials.driver import lock
 from algoray.trials.messages import Plan
-from algoray.trials.stored import is_record, stored_result, stored_start
+from algoray.trials.stored import has_records, remove_records, stored_result, stored_start
 
 
 def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     """Return the plan with its seed settled, and the result if the trial is finished already."""
     config = plan.config
-    used = any(map(is_record, store.names()))
+    used = has_records(store)
     start = stored_start(store) if config.resume else None
     if used and not config.overwrite and start is None:
         way = "It is not a trial of ours; use" if config.resume else "Add --resume to carry on, or"
@@ -43,7 +48,27 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
             "with --overwrite."
         )
     result = stored_result(store)
-    return plan, None if result is None or result.status == "failed" else result
+    if result and result.status != "failed":
+        return plan, result
+    # The first evaluation is logged before the first checkpoint; the second never is.
+    evaluations = (store.read(EVALUATIONS) or b"").count(b"\n") - 1
+    if evaluations > 1 and start["config"].keep_checkpoints and not finished(store):
+        raise UsageError(
+            f"Cannot resume {plan.folder}: it has {evaluations} evaluations, but its checkpoints "
+            "are gone. Restore them from a copy, or start again with --overwrite."
+        )
+    return plan, None
+
+
+def remove_trial(location: str) -> None:
+    """Remove a trial's records, and its folder unless others have put files there."""
+    with lock.locked(location) as held, writing(location):
+        remove_records(held.store, logs=True)
+    with storage.opened(location) as store, suppress(OSError):
+        if not store.remote:
+            store.path.rmdir()
+        elif not store.names():
+            store.remove("")
 
 
 def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[Plan, str]:

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import psutil
 
-from algoray.runner.errors import AlgorayError, StorageError, UsageError
+from algoray.runner.errors import StorageError, UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import exclusive, require_writable, writing
-from algoray.trials.ownership import OWNER, owner
-from algoray.trials.stored import is_record
+from algoray.trials.ownership import OWNER, holds, owner
+from algoray.trials.stored import has_records, remove_records
 
 # A bucket has no locks, so its owner shows that it lives by writing this often.
 _LEASE_S = 2.0
+_LEASE = ".lease"
 
 
 class FolderLock:
@@ -28,23 +29,27 @@ class FolderLock:
     def __init__(self, store: storage.Store) -> None:
         self.store = store
         self.attempt = secrets.token_hex(6)
+        self._signed = {self.attempt}
         self._lock = threading.Lock()
 
     def sign(self) -> None:
-        mark = {"host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
+        # Workers read this at any moment, so it changes only with the attempt, and never in size.
+        mark = {"attempt": self.attempt, "host": socket.gethostname(), "pid": os.getpid()}
         with writing(self.store.location):
-            self.store.write(OWNER, json.dumps({"attempt": self.attempt, **mark}))
+            self.store.write(OWNER, json.dumps(mark).ljust(400))
 
     def held(self) -> bool:
-        return owner(self.store).get("attempt") == self.attempt
+        return holds(self.store, self.attempt)
 
     def renew(self, *, new_attempt: bool = False) -> str:
         with self._lock:
-            if not self.held():
+            # A write that seemed to fail in an outage may have arrived after all.
+            if owner(self.store).get("attempt") not in self._signed:
                 raise _taken(self.store)
             if new_attempt:
                 self.attempt = secrets.token_hex(6)
-            self.sign()
+                self._signed.add(self.attempt)
+                self.sign()
             return self.attempt
 
 
@@ -64,7 +69,7 @@ def locked(location: str) -> Iterator[FolderLock]:
             yield held
         finally:
             with suppress(OSError):
-                if held.held():
+                if not store.remote and held.held():
                     store.remove(OWNER)
 
 
@@ -79,8 +84,8 @@ def _on_disk(held: FolderLock) -> Iterator[None]:
             try:
                 yield
             finally:
-                if made and not any(map(is_record, held.store.names())):
-                    held.store.remove("")
+                if made and not has_records(held.store):
+                    remove_records(held.store, logs=True)
     finally:
         for path in made:
             with suppress(OSError):
@@ -92,11 +97,14 @@ def _leased(held: FolderLock) -> Iterator[None]:
     store, ended = held.store, threading.Event()
     try:
         if before := owner(store):
-            dead = before["host"] == socket.gethostname() and not psutil.pid_exists(before["pid"])
-            time.sleep(0 if dead else 4 * _LEASE_S)
-            if owner(store) not in (before, {}):
+            here = before.get("host") == socket.gethostname()
+            beat = store.read(_LEASE)
+            time.sleep(0 if here and not psutil.pid_exists(before["pid"]) else 4 * _LEASE_S)
+            if (now := owner(store)) and (now != before or store.read(_LEASE) != beat):
                 raise _taken(store)
         held.sign()
+        # Of two commands that sign at once, the later wins; `renew` tells the other.
+        held.renew()
     except (OSError, StorageError) as error:
         raise UsageError(
             f"Cannot write to {store.location}: {error} Check the bucket and the credentials."
@@ -104,8 +112,8 @@ def _leased(held: FolderLock) -> Iterator[None]:
 
     def keep() -> None:
         while not ended.wait(_LEASE_S):
-            with suppress(OSError, AlgorayError):  # The workers' fence notices a lost lease.
-                held.renew()
+            with suppress(OSError), storage.impatient():
+                store.write(_LEASE, secrets.token_hex(8))
 
     keeper = threading.Thread(target=keep, daemon=True)
     keeper.start()
@@ -114,6 +122,7 @@ def _leased(held: FolderLock) -> Iterator[None]:
     finally:
         ended.set()
         keeper.join()
-        with suppress(OSError):
+        with suppress(OSError), storage.impatient():
             if held.held():
+                store.remove(_LEASE)
                 store.remove(OWNER)

@@ -3,16 +3,20 @@
 import re
 import types
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from algoray.algorithms import registry as algorithms
+from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.compat.bundle import ENTRY, absolute, gather, name_of
 from algoray.compat.traits import read_traits
 from algoray.runner import frameworks
 from algoray.runner.errors import UsageError, require_modules, unknown
 from algoray.runner.facts import Framework
+from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig, default_data_dir
+from algoray.runner.options.hyperparameters import Point
 from algoray.runner.system import storage
 from algoray.trials import stored_code
 from algoray.trials.messages import Entry, Plan
@@ -125,11 +129,34 @@ def _framework(options: Options, entry: Entry) -> Framework:
     return options.framework
 
 
+def first_point(space_file: Path) -> Point:
+    space = search_space.load_search_space(space_file)
+    if isinstance(space, search_space.PointList):
+        return space.points[0]
+    return search_space.quasi_random_points(space, 1)[0]
+
+
+def _with_a_point(plan: Plan) -> Plan:
+    """Give a submission that cannot run without hyperparameters those that come with it."""
+    config, bundle = plan.config, plan.entry.bundle
+    self_tuning = config.ruleset == "self" and "ruleset" in config.model_fields_set
+    if self_tuning or config.hparams is not None or not plan.entry.traits.needs_hyperparameters:
+        return plan
+    if not bundle or not (beside := bundle.entry.with_name(SEARCH_SPACE)).exists():
+        return plan
+    note = (
+        f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under "
+        "--ruleset external."
+    )
+    return replace(plan.changed(ruleset="external", hparams=first_point(beside)), notes=(note,))
+
+
 def make_plan(config: RunConfig, entry: Entry, *, local: bool) -> Plan:
     """Return the plan of a settled configuration."""
     parts = f"study_{config.study}", f"{config.workload}_{config.framework}"
     name = config.name or entry.name
     plan = Plan(config, entry, storage.join(config.out, name, *parts, f"trial_{config.trial}"))
+    plan = _with_a_point(plan)
     facts = plan.facts
     if local:
         require_modules(facts.needs, f"The workload {facts.name}")

@@ -27,11 +27,6 @@ def trial_folders(location: str) -> list[str]:
     return [storage.join(location, name) for name in names]
 
 
-def remove_trial(location: str) -> None:
-    with lock.locked(location) as held, writing(location):
-        held.store.remove("")
-
-
 class WorkloadFolders:
     """Holds one workload against other sweeps, until the stack is closed."""
 
@@ -126,7 +121,7 @@ class WorkloadFolders:
         """Record the sweep, and remove the old trials but for the one that `keep` has replaced."""
         for location in list(self._existing()) if keep else ():
             if keep and location != keep.plan.folder:
-                remove_trial(location)
+                folder.remove_trial(location)
         self.replaces = False
         record = {"format_version": FORMAT_VERSION, "seed": self._seed, **self._design.outline()}
         with writing(self.store.location):

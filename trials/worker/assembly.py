@@ -66,7 +66,6 @@ def hardware_of(plan: Plan, context: WorkerContext) -> Hardware:
 
 
 def start_trainer(plan: Plan, context: WorkerContext, hardware: Hardware) -> Trainer:
-    frameworks.activate(plan.framework)
     module = f"algoray.trainers.{frameworks.family(plan.framework)}_trainer"
     trainer: Trainer = importlib.import_module(module).Trainer(hardware, context.peers)
     return trainer
@@ -83,7 +82,10 @@ def assemble(
     config, bundle = plan.config, plan.entry.bundle
     context.enter("setting up")
     hardware = hardware_of(plan, context)
+    stack.enter_context(frameworks.activated(plan.framework))
     trainer = start_trainer(plan, context, hardware)
+    for note in (*plan.notes, *trainer.missed_settings):
+        context.warn(note)
     # After an error the other ranks may never come, and leaving together would wait for them.
     stack.push(lambda error, *_: trainer.close() if not error or not context.own_process else None)
     shard_mode.choose(config.shard)

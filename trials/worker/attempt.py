@@ -6,21 +6,21 @@ import os
 import resource
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from algoray.runner.checkpoint.checkpoints import Checkpoints
 from algoray.runner.clock import Clock
 from algoray.runner.data import Source
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import AlgorayError, UsageError
 from algoray.runner.evaluation import Evaluator
 from algoray.runner.learner import Learner
 from algoray.runner.loop import WARM_UP_STEPS, Loop
 from algoray.runner.progress import Progress, Row
 from algoray.runner.queue import InputQueue
 from algoray.runner.records.calibration import Calibration
-from algoray.runner.records.measurements import EVERYTHING, MetricsLogger
+from algoray.runner.records.measurements import MetricsLogger
 from algoray.runner.records.result import RESULT
 from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
 from algoray.runner.system import storage
@@ -38,6 +38,8 @@ from algoray.trials.worker.profiling import Profiler
 from algoray.trials.worker.user_code import UserCode
 
 _TRACES = "traces"
+_SMALL_BYTES = 1 << 17
+_PUSH_EVERY_S = 30.0
 # Said early, since the last word on it comes only after the whole budget.
 _UNREAD_SO_FAR = "The first step has not read these hyperparameters: "
 
@@ -49,7 +51,7 @@ def train(plan: Plan, context: WorkerContext) -> Calibration | None:
     """
     context.peers.notice_cuts_after(plan.config.frozen_after)
     with ExitStack() as stack:
-        store = stack.enter_context(storage.opened(plan.folder))
+        store = stack.enter_context(storage.opened(plan.folder, known=True))
         source = _check_nodes(plan, context, store)
         if plan.config.time_scale == "auto":
             setting = calibrating.setting_of(plan, context)
@@ -114,6 +116,8 @@ class _Attempt:
         self._peers = context.peers
         self._logger: MetricsLogger | None = None
         self._profiler: Profiler | None = None
+        self._begun = False
+        self._pushed: dict[str, tuple[int, float]] = {}
         self.progress = Progress()
         self.queue = InputQueue(self.progress, parts.trainer.place)
         self._clock = Clock(
@@ -146,16 +150,29 @@ class _Attempt:
         )
         keys = parts.trainer.keys(plan.seed, config.ruleset)
         self._learner = learner = Learner(
-            submission, parts.workload, parts.hyperparameters, keys, self.queue
+            submission, parts.workload, parts.hyperparameters, keys, self.queue, self._receive_model
         )
         self._checkpoints = self._open_checkpoints()
         resuming = peers.decide(lambda: stored.carries_on(plan, store) is not None)
-        if resuming and (restored := self._checkpoints.restore(learner.state)):
+        if resuming and (restored := self._checkpoints.restore(learner.release_state)):
             learner.state, saved = restored
             vars(self.progress).update(vars(saved))
-        self.progress.preemptions = peers.decide(lambda: self._begin(stack, resuming))
+        stack.callback(self._checkpoints.wait)
+        if peers.leads:
+            self._logger = MetricsLogger(self.progress, parts.trainer.hold)
+            parts.workload.attach_metrics_logger(stack.enter_context(closing(self._logger)))
+            stack.callback(self._push_last_records)
+        # What `--overwrite` replaces stays until the first step has been taken.
+        self.progress.preemptions = peers.decide(
+            lambda: 0 if stored.replaces(plan, store) else self._begin(resuming)
+        )
         self._note_departures()
         self._before = copy.copy(self.progress)
+
+    def _receive_model(self, params: Any, model_state: Any) -> tuple[Any, Any]:
+        self._parts.trainer.note_model(params)
+        self._workload_had = set(vars(self._parts.workload))
+        return params, model_state
 
     def _note_departures(self) -> None:
         plan, parts, nodes = self._plan, self._parts, len(self._context.layout.per_node)
@@ -163,6 +180,7 @@ class _Attempt:
         found = [
             *self.progress.departures,
             *departures.of_hardware(plan, parts.hardware, names, nodes),
+            *(f"settings: {text}" for text in parts.trainer.missed_settings),
             *self._source.departures,
             *departures.of_plan(plan),
         ]
@@ -185,16 +203,18 @@ class _Attempt:
             devices=parts.share.devices,
             batch_size=parts.share.batch_size,
             warn=self._context.warn,
+            fence=lambda: ownership.fence(self._store, self._context.attempt),
+            # On CPUs it would take cores from the steps, and across nodes their network.
+            background=parts.hardware.gpu and len(self._context.layout.per_node) == 1,
         )
         if checkpoints.keep or self._plan.config.resume:
-            checkpoints.survey(self._learner.state)
+            checkpoints.survey(self._learner.state, self._workload_had)
         return checkpoints
 
-    def _begin(self, stack: ExitStack, resuming: bool) -> int:
+    def _begin(self, resuming: bool = False) -> int:
         plan, store = self._plan, self._store
         ownership.fence(store, self._context.attempt)
         earlier = stored.begin(plan, store)
-        store.pull(EVERYTHING)
         with writing(store.location):
             trackers: list[Tracker] = [
                 TensorBoard(store.path, self.progress.step if resuming else None)
@@ -203,9 +223,9 @@ class _Attempt:
             name = f"{plan.name}/{plan.config.workload}/{plan.config.study}/{plan.config.trial}"
             run_id = hashlib.sha256(f"{plan.folder}{plan.seed}".encode()).hexdigest()[:16]
             trackers.append(WeightsAndBiases(store.path, name, run_id, plan.config.model_dump()))
-        logger = MetricsLogger(store.path, self.progress, self._parts.trainer.hold, trackers)
-        self._logger = stack.enter_context(closing(logger))
-        self._parts.workload.attach_metrics_logger(logger)
+        assert self._logger, "only the leader begins"
+        self._logger.open(store, trackers, self._context.warn)
+        self._begun = True
         return earlier
 
     def run(self) -> None:
@@ -255,11 +275,18 @@ class _Attempt:
     def _evaluating(self) -> None:
         self._context.enter("evaluating")
 
+    def _claim(self) -> None:
+        """Make sure that the folder is this attempt's to write to."""
+        if self._begun:
+            ownership.fence(self._store, self._context.attempt)
+        else:
+            self._begin()
+
     def _log(self, row: Row) -> None:
         self._context.enter("saving")
         self._context.report(row)
         if self._logger:
-            ownership.fence(self._store, self._context.attempt)
+            self._claim()
             self._logger.log_evaluation(row)
             if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
                 self._context.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
@@ -267,24 +294,37 @@ class _Attempt:
     def _save(self) -> None:
         self._context.enter("saving")
         if self._logger:
-            ownership.fence(self._store, self._context.attempt)
+            self._claim()
             self._logger.flush()
+        self._peers.decide(lambda: None)  # The others write only once old records have gone.
         self._code.save()
         self._push_records()
         if self._checkpoints.keep:
-            self._checkpoints.save(self._learner.state, self.progress)
-            self._saved = copy.copy(self.progress)
+            now = copy.copy(self.progress)
+            self._checkpoints.save(self._learner.state, now, lambda: setattr(self, "_saved", now))
         self._rows_saved = len(self.progress.evaluations)
         self._context.enter("saving" if self.progress.ending else "training")
 
-    def _push_records(self) -> None:
-        if self._store.remote:
-            with writing(self._store.location):
-                for path in filter(os.path.isfile, self._store.path.iterdir()):
+    def _push_records(self, *, last: bool = False) -> None:
+        """Send a bucket the files that have grown; large ones only now and then."""
+        for path in (
+            filter(os.path.isfile, self._store.path.iterdir()) if self._store.remote else ()
+        ):
+            size, now = path.stat().st_size, time.monotonic()
+            size_then, then = self._pushed.get(path.name, (-1, -_PUSH_EVERY_S))
+            if size != size_then and (last or size < _SMALL_BYTES or now - then >= _PUSH_EVERY_S):
+                with writing(self._store.location):
                     self._store.push(path.name)
+                self._pushed[path.name] = size, now
+
+    def _push_last_records(self) -> None:
+        with suppress(OSError, AlgorayError), storage.impatient():
+            if self._begun and ownership.holds(self._store, self._context.attempt):
+                self._push_records(last=True)
 
     def finish(self, feed: Feed) -> None:
         plan, parts, context = self._plan, self._parts, self._context
+        self._checkpoints.wait()
         if self._profiler:
             self._profiler.close()
         digest = outcome.weights_digest(parts.trainer.weights(self._learner.state))
@@ -315,7 +355,7 @@ class _Attempt:
         )
         ownership.fence(self._store, context.attempt)
         self._logger.log_closing_row()
-        self._push_records()
+        self._push_records(last=True)
         with writing(storage.join(plan.folder, RESULT)):
             self._store.push(_TRACES)
             self._store.write(RESULT, result.to_json())

@@ -97,6 +97,6 @@ class UserCode:
 
     def _finish(self) -> None:
         # After a crash too, but not in place of its error, nor over another attempt's files.
-        with suppress(AlgorayError):
+        with suppress(OSError, AlgorayError), storage.impatient():
             if self.project and ownership.holds(self._store, self._context.attempt):
                 self._send(self.project)

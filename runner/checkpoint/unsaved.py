@@ -1,0 +1,108 @@
+"""Noticing state that a checkpoint does not hold, so that it can be named in a warning."""
+
+import functools
+import itertools
+import random
+import sys
+import types
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from algoray.runner.checkpoint.snapshot import is_users
+
+_DEPTH = 5
+_ITEMS = 100
+_HASHED_BYTES = 1 << 20
+
+
+def _places(workload: Any, built_with: Collection[str]) -> Iterator[tuple[str, Any]]:
+    modules = [module for name, module in list(sys.modules.items()) if is_users(name)]
+    for module in modules:
+        file = str(getattr(module, "__file__", "")).rpartition("/")[2]
+        for name, value in list(vars(module).items()):
+            # A function or class counts where it is defined, not wherever it is imported.
+            defined = isinstance(value, type | types.FunctionType)
+            if not name.startswith("__") and (not defined or value.__module__ == module.__name__):
+                yield f"{name} in {file}", value
+    for name, value in vars(workload).items() if modules else ():
+        if name not in built_with and not hasattr(type(workload), name):
+            yield f"workload.{name}", value
+
+
+def _members(value: Any) -> list[Any]:
+    """Return what may change inside the object."""
+    if isinstance(value, dict):
+        return list(itertools.islice(reversed(value.values()), _ITEMS))
+    if isinstance(value, list | tuple | deque):
+        return list(itertools.islice(reversed(value), _ITEMS))
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    own = {k: v for k, v in getattr(value, "__dict__", {}).items() if not str(k).startswith("__")}
+    if isinstance(value, type):
+        return [own] if is_users(value.__module__) else []
+    if isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__")):
+        cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)[-7:]]
+        return [own, value.__defaults__, *(cell.cell_contents for cell in cells)]
+    kind = type(value)
+    if is_users(kind.__module__) or hasattr(kind, "state_dict"):
+        return [own, *(getattr(value, slot, None) for slot in getattr(kind, "__slots__", ()))]
+    return [vars(value)["__wrapped__"]] if "__wrapped__" in getattr(value, "__dict__", ()) else []
+
+
+def _marks(value: Any, is_saved: Callable[[Any], bool], depth: int = 0) -> Iterator[Any]:
+    """Yield values that change when the state inside does; compiled functions yield none."""
+    if isinstance(value, bool | int | float | str | np.generic | itertools.count):
+        yield repr(value)
+    elif depth > _DEPTH or isinstance(value, types.ModuleType) or is_saved(value):
+        return
+    elif isinstance(value, np.ndarray):
+        yield zlib.crc32(value.flat[: _HASHED_BYTES // 8].tobytes())
+    elif hasattr(type(value), "__dlpack__"):
+        yield id(value), getattr(value, "_version", None)
+    elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        yield repr(getattr(value, "bit_generator", value).__reduce__()[2:])
+    elif isinstance(value, set):
+        yield len(value)
+    else:
+        marks = [mark for inner in _members(value) for mark in _marks(inner, is_saved, depth + 1)]
+        yield from marks
+        if marks and isinstance(value, dict | list | deque):
+            yield len(value)
+
+
+class Unsaved:
+    """Watches the user's module globals, additions to the workload, and objects made anew."""
+
+    def __init__(
+        self,
+        workload: Any,
+        built_with: Collection[str],
+        opaque: Collection[Callable[[], Any]],
+        is_saved: Callable[[Any], bool],
+    ) -> None:
+        self._opaque = opaque
+        self._workload, self._built_with, self._is_saved = workload, built_with, is_saved
+        self._files = {name for name in sys.modules if is_users(name)}
+        self._first = self._now()
+        self._named: set[str] = set()
+
+    def _now(self) -> dict[str, list[Any]]:
+        places = list(_places(self._workload, self._built_with))
+        for number, value in enumerate(reference() for reference in self._opaque):
+            name = getattr(value, "__name__", type(value).__name__)
+            places.append((f"the inside of {name} (object {number + 1} of the state)", value))
+        return {name: list(_marks(value, self._is_saved)) for name, value in places}
+
+    def changed(self) -> list[str]:
+        """Return the names of those that are no longer what a resume would make them."""
+        now = self._now()
+        if self._files != (files := {name for name in sys.modules if is_users(name)}):
+            self._files, self._first = files, now | self._first  # A module was imported late.
+        self._named |= {
+            name for name, marks in now.items() if marks and marks != self._first.get(name)
+        }
+        return sorted(self._named)
