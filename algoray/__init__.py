@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from algoray.runner import spec
     from algoray.runner.errors import AlgorayError, TrialError, UsageError
     from algoray.runner.records.result import Result
+    from algoray.scoring.api import load_results, report, score
     from algoray.trainers import sharding
     from algoray.trials.sweep.summary import SweepResult
 
@@ -18,10 +19,13 @@ __all__ = [
     "SweepResult",
     "TrialError",
     "UsageError",
+    "load_results",
     "load_workload",
     "local_ray",
     "mesh",
+    "report",
     "run",
+    "score",
     "sharding",
     "spec",
     "sweep",
@@ -35,6 +39,9 @@ _HOMES = {
     "TrialError": "algoray.runner.errors",
     "UsageError": "algoray.runner.errors",
     "Result": "algoray.runner.records.result",
+    "load_results": "algoray.scoring.api",
+    "report": "algoray.scoring.api",
+    "score": "algoray.scoring.api",
     "SweepResult": "algoray.trials.sweep.summary",
 }
 

@@ -1,23 +1,14 @@
 """A scoreboard as text."""
 
-import math
+from collections.abc import Callable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from algoray.scoring.scoreboard import Scoreboard
-
-
-def spell_seconds(time_s: float) -> str:
-    """Return a time with the digits that matter, or "miss".
-
-    >>> [spell_seconds(time_s) for time_s in (0.4321, 43.21, 4321.5, math.inf)]
-    ['0.43', '43.2', '4,322', 'miss']
-    """
-    if time_s == math.inf:
-        return "miss"
-    return f"{time_s:,.{2 if time_s < 10 else 1 if time_s < 1000 else 0}f}"
+from algoray.scoring import tables
+from algoray.scoring.scoreboard import Scoreboard, Standing
+from algoray.scoring.wording import spell_cost, spell_result, spell_seeds
 
 
 def print_scoreboard(board: Scoreboard) -> None:
@@ -26,10 +17,29 @@ def print_scoreboard(board: Scoreboard) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    console.print(f"{board.title}, by the {board.method} method", style="bold")
-    console.print("Time to target, with the steps in brackets:")
-    for table in (*_times(board, console.width), _ranking(board)):
-        console.print(table)
+    rows = tables.in_order(board)
+
+    def show(columns: dict[str, list[str]], shown: Sequence[Standing]) -> None:
+        for table in _pages([row.name for row in shown], columns, console.width):
+            console.print(table)
+
+    def each(cell: Callable[[Standing, str], str]) -> dict[str, list[str]]:
+        return {name: [cell(row, name) for row in rows] for name in board.workloads}
+
+    console.print(f"{board.title}, by {board.by} and the {board.method} method", style="bold")
+    what = "Time to target, with the steps in brackets"
+    what = what if board.by == "seconds" else f"{board.by.capitalize()} to target"
+    console.print(" ".join([f"{what}.", *tables.marks_legend(board)]), soft_wrap=True)
+    show(each(lambda row, name: _result(board, row, name)), rows)
+    if board.reached:
+        console.print(f"Lower bounds: the {board.by} at the evaluation before the target was seen.")
+        show(each(lambda row, name: _lower_bound(board, row, name)), rows)
+    if workloads := board.compared_by_metric:
+        own = [row for row in rows if "published" not in row.marks]
+        console.print(tables.METRIC_LEGEND, soft_wrap=True)
+        titles = {name: f"{name}: {tables.metric_name(board, name)}" for name in workloads}
+        show({title: [_metric(row, name) for row in own] for name, title in titles.items()}, own)
+    console.print(_ranking(board, rows))
     for reason, paths in board.group.skipped_by_reason().items():
         console.print(f"Skipped ({reason}):", style="dim", soft_wrap=True)
         lines = [*paths[:5], *[f"and {len(paths) - 5} more; --json lists all"] * (len(paths) > 5)]
@@ -39,6 +49,24 @@ def print_scoreboard(board: Scoreboard) -> None:
         console.print(f"Note: {note}", soft_wrap=True)
     for warning in board.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+
+def _result(board: Scoreboard, row: Standing, workload: str) -> str:
+    result = row.results.get(workload)
+    text = spell_result(result, board.by)
+    if result and result.steps is not None and board.by == "seconds":
+        text += f" s ({result.steps:,.0f})"
+    return text + tables.cell_marks(row, workload)
+
+
+def _lower_bound(board: Scoreboard, row: Standing, workload: str) -> str:
+    result = row.results.get(workload)
+    return spell_cost(result.lower, board.by) if result and result.median else ""
+
+
+def _metric(row: Standing, workload: str) -> str:
+    seeds = row.seeds.get(workload)
+    return spell_seeds(seeds) + (f" ({len(seeds.trials)})" if seeds else "")
 
 
 def _table(names: list[str], rows: list[list[str]]) -> Table:
@@ -52,37 +80,33 @@ def _table(names: list[str], rows: list[list[str]]) -> Table:
     return table
 
 
-def _ranking(board: Scoreboard) -> Table:
-    names = ["rank", "submission", "score", "95% interval"]
+def _ranking(board: Scoreboard, standings: Sequence[Standing]) -> Table:
+    ranked = [f"rank by {by}" for by in board.ranks] if len(board.ranks) > 1 else ["rank"]
     rows = [
         [
-            str(row.rank),
+            *(str(ranks.get(row.name, "none")) for ranks in board.ranks.values()),
             row.name,
             f"{row.score:.4f}",
             "{:.4f} to {:.4f}".format(*row.interval) if row.interval else "none",
             *([f"{1 / row.relative_time:.3f}x"] if row.relative_time else []),
             ", ".join(row.marks),
         ]
-        for row in board.standings
+        for row in standings
     ]
+    names = [*ranked, "submission", "score", "95% interval"]
     return _table([*names, *["speedup"] * bool(board.reference), ""], rows)
 
 
-def _times(board: Scoreboard, width: int) -> list[Table]:
-    """Return as many tables as it takes to fit every workload without cutting a number."""
-    names = [row.name for row in board.standings]
+def _pages(names: list[str], columns: dict[str, list[str]], width: int) -> list[Table]:
+    """Return as many tables as it takes to fit every column without cutting a number."""
     pages: list[dict[str, list[str]]] = []
     free = 0
-    for workload in board.workloads:
-        cells = []
-        for result in (row.results.get(workload) for row in board.standings):
-            steps = f" s ({result.steps:,.0f})" if result and result.steps is not None else ""
-            cells.append(spell_seconds(result.time_s) + steps if result else "not run")
-        needed = max(map(len, [workload, *cells])) + 2
+    for title, cells in columns.items():
+        needed = max(map(len, [title, *cells])) + 2
         if needed > free:
             pages.append({})
             free = width - max(map(len, ["submission", *names])) - 2
-        pages[-1][workload] = cells
+        pages[-1][title] = cells
         free -= needed
     return [
         _table(

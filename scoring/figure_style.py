@@ -14,8 +14,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from algoray.scoring.layout import printable
 from algoray.scoring.scoreboard import Scoreboard
 
 WIDTH_IN = 10.0
@@ -77,6 +79,10 @@ class Pen:
     def line(self) -> dict[str, Any]:
         return {"color": self.colour, "ls": self.dashes, "lw": self.width, "zorder": self.layer}
 
+    def sample(self, figure: str) -> Artist:
+        """Return the line that stands for the submission in a figure's legend."""
+        return Line2D([], [], gid=f"{self.key}-{figure}-key", **self.line())
+
 
 def pens(board: Scoreboard) -> dict[str, Pen]:
     """Return a pen per submission; published ones are grey, so that the user's own stand out."""
@@ -124,14 +130,23 @@ def legend(figure: Figure, entries: Sequence[tuple[str, Artist]], where: str, co
         text.set(text=shorten(label), gid=handle.get_gid())
 
 
+def time_unit(longest_s: float) -> tuple[float, str]:
+    """Return the seconds in the unit that suits a duration, and its name."""
+    if longest_s >= 7200:
+        return 3600.0, "hours"
+    return (60.0, "minutes") if longest_s >= 600 else (1.0, "seconds")
+
+
 def shorten(name: str, limit: int = 36) -> str:
     """Return a name that fits a figure, keeping both ends, where names tend to differ."""
+    name = printable(name)
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
 
 
 def plain_log_ticks(axis: Axis, decades: float) -> None:
     """Label a logarithmic axis with few and plain numbers."""
-    axis.set_major_locator(LogLocator(subs=(1, 3) if decades < 2 else (1,), numticks=5))
+    subs = (1, 2, 5) if decades < 1.2 else (1, 3) if decades < 2.2 else (1,)
+    axis.set_major_locator(LogLocator(subs=subs, numticks=5))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 

@@ -4,11 +4,14 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from algoray.runner.errors import UsageError, unknown
-from algoray.scoring.layout import Skipped, find_trials, nothing_to_score
-from algoray.scoring.records import Trial, read_trial
-from algoray.scoring.versions import BASE_OF, TRIALS_PER_STUDY, VERSIONS, Ruleset, Target, Version
+from algoray.runner.errors import UsageError
+from algoray.scoring.layout import Skipped, printable
+from algoray.scoring.options import ScoreOptions
+from algoray.scoring.reading import read_results, select
+from algoray.scoring.trial import Trial
+from algoray.scoring.versions import BASE_OF, VERSIONS, Ruleset, Target, Version
 
 _TIMESTAMPED = re.compile(r"(.+)-\d{4}(?:-\d\d){5}")
 
@@ -24,7 +27,9 @@ class Group:
     scored: tuple[str, ...]
     held_out: tuple[str, ...]
     development: bool
+    search_spaces: dict[str, dict[str, Any]]
     skipped: list[Skipped]
+    warnings: list[str]
     notes: list[str]
 
     def budget_s(self, workload: str) -> float:
@@ -33,11 +38,19 @@ class Group:
         applied = (trial.budget_s or 0.0 for trial in self.trials if trial.workload == workload)
         return official or max(applied, default=0.0)
 
-    def skipped_by_reason(self) -> dict[str, list[Path]]:
+    @property
+    def log_scaled(self) -> set[str]:
+        """Return the hyperparameters that some sweep drew on a logarithmic scale."""
+        spaces = (space.get("by_name", {}) for space in self.search_spaces.values())
+        return {
+            name for ranges in spaces for name in ranges if ranges[name].get("scaling") == "log"
+        }
+
+    def skipped_by_reason(self) -> dict[str, list[str]]:
         """Return what was not scored, under each reason."""
         paths = defaultdict(list)
         for entry in self.skipped:
-            paths[entry.reason].append(entry.path)
+            paths[printable(entry.reason)].append(printable(entry.path))
         return paths
 
     def target(self, workload: str) -> Target | None:
@@ -45,45 +58,55 @@ class Group:
         return next((t.target for t in self.trials if t.workload == workload and t.target), None)
 
 
-def read_group(
-    root: Path,
-    benchmark: str | None = None,
-    ruleset: Ruleset | None = None,
-    *,
-    official: bool = False,
-) -> Group:
-    """Read a results folder; `official` keeps the benchmark's workloads even if none was run."""
-    if benchmark is not None and benchmark not in VERSIONS:
-        raise unknown("benchmark version", str(benchmark), VERSIONS)
-    if ruleset is not None and ruleset not in TRIALS_PER_STUDY:
-        raise unknown("ruleset", ruleset, TRIALS_PER_STUDY)
-    root = root.expanduser()
-    skipped: list[Skipped] = []
+def read_group(root: Path, options: ScoreOptions) -> Group:
+    """Read a results folder; against the leaderboard, its workloads count even if none was run."""
+    chosen = options.workloads or ()
+    found = read_results(select(root, options.submissions or (), chosen, variants=True))
+    root, trials, skipped = found.root, found.trials, found.skipped
     notes: list[str] = []
-    trials = [t for place in find_trials(root, skipped) if (t := read_trial(place, skipped))]
-    if not trials:
-        raise nothing_to_score(root, skipped)
-    version = VERSIONS[benchmark or _infer_benchmark(trials, notes)]
-    ruleset = ruleset or _infer_ruleset(trials, root, notes)
+    version = VERSIONS[options.benchmark or _infer_benchmark(trials, notes)]
+    ruleset = options.ruleset or _infer_ruleset(trials, root, notes)
     trials = _keep_ruleset(trials, ruleset, root, skipped)
-    _complete_bare_records(trials)
     for trial in trials:
         if trial.budget_s is None and not trial.stand_in:
             trial.budget_s = version.budget_s(trial.workload, ruleset)
     trials = _split_frameworks(_merge_timestamped(trials, notes), notes)
+    warnings = _split_code(trials)
 
-    real = {trial.workload for trial in trials if not trial.stand_in}
-    development = not official and not real & {*version.limits, *version.held_out}
+    # A sweep's waiting trials do not yet show whether they will be tiny.
+    begun = [trial for trial in trials if trial.status != "waiting"] or trials
+    real = {trial.workload for trial in begun if not trial.stand_in}
+    development = not options.against and not real & {*version.limits, *version.held_out}
     if version.held_out and not development:
         others = set(BASE_OF) - set(version.held_out)
         folders = dict.fromkeys(t.folder.parent for t in trials if t.workload in others)
         skipped += [Skipped(folder, "a variant that was not held out") for folder in folders]
         trials = [trial for trial in trials if trial.workload not in others]
-    _name_stand_ins(trials, development)
+    _name_stand_ins(trials, development, notes)
     present = {trial.workload for trial in trials}
-    scored = tuple(sorted(present) if development else version.limits)
-    held_out = () if development else tuple(name for name in version.held_out if name in present)
-    return Group(root, version, ruleset, trials, scored, held_out, development, skipped, notes)
+    official = [name for name in version.limits if not chosen or name in chosen]
+    if not official and not development:
+        raise UsageError(
+            f"--workloads names no scored workload of version {version.name}. "
+            f"Choose from: {', '.join(version.limits)}."
+        )
+    return Group(
+        root=root,
+        version=version,
+        ruleset=ruleset,
+        trials=trials,
+        scored=tuple(sorted(present) if development else official),
+        held_out=tuple(
+            name
+            for name in version.held_out
+            if not development and name in present and BASE_OF[name] in official
+        ),
+        development=development,
+        search_spaces=found.search_spaces,
+        skipped=skipped,
+        warnings=warnings,
+        notes=notes,
+    )
 
 
 def _infer_benchmark(trials: list[Trial], notes: list[str]) -> str:
@@ -130,15 +153,6 @@ def _keep_ruleset(
     return [trial for trial in trials if trial.ruleset in (None, ruleset)]
 
 
-def _complete_bare_records(trials: list[Trial]) -> None:
-    """Let a record without its settings, as of a trial that never began, take its siblings'."""
-    whole = {(t.submission, t.workload, t.framework): t for t in trials if t.ruleset}
-    for trial in trials:
-        sibling = whole.get((trial.submission, trial.workload, trial.framework))
-        if sibling and trial.status and not trial.ruleset and not trial.curve:
-            trial.stand_in, trial.target = sibling.stand_in, sibling.target
-
-
 def _merge_timestamped(trials: list[Trial], notes: list[str]) -> list[Trial]:
     names = {trial.submission for trial in trials}
     merged = list(trials)
@@ -166,13 +180,44 @@ def _split_frameworks(trials: list[Trial], notes: list[str]) -> list[Trial]:
     return trials
 
 
-def _name_stand_ins(trials: list[Trial], development: bool) -> None:
+def _split_code(trials: list[Trial]) -> list[str]:
+    """Make each version of a submission's code a submission of its own; return the warnings."""
+    members = defaultdict(list)
+    for trial in trials:
+        members[trial.submission].append(trial)
+    warnings = []
+    for name, own in members.items():
+        hashes = {(c.record_version, c.code) for t in own if (c := t.conditions).code}
+        codes = sorted({code for _, code in hashes})
+        if len(hashes) > len({version for version, _ in hashes}):
+            newest = {trial.workload: code for trial in own if (code := trial.conditions.code)}
+            for trial in own:
+                code = trial.conditions.code or newest.get(trial.workload, codes[0])
+                trial.submission += f" (code {code[:8]})"
+            warnings.append(
+                f"The trials of {name} ran {len(codes)} versions of its code, so each version is "
+                "scored by itself. Run the older trials again, or give each version its own --name."
+            )
+        elif len(codes) > 1:
+            warnings.append(
+                f"The trials of {name} were recorded by releases that identify code differently, "
+                "so it could not be checked that they all ran the same code."
+            )
+    return warnings
+
+
+def _name_stand_ins(trials: list[Trial], development: bool, notes: list[str]) -> None:
     """Keep a tiny or synthetic run from being compared with a run of another kind."""
     kinds, targets = defaultdict(set), defaultdict(set)
     for trial in trials:
         kinds[trial.workload].add(trial.stand_in)
         if trial.target:
             targets[trial.workload, trial.stand_in].add(trial.target)
+    notes += [
+        f"{workload} was run with different sizes, data or targets, which are ranked apart."
+        for workload, found in sorted(kinds.items())
+        if len(found) > 1 or any(len(targets[workload, kind]) > 1 for kind in found)
+    ]
     for trial in trials:
         labels = []
         if trial.stand_in and (not development or len(kinds[trial.workload]) > 1):

@@ -1,50 +1,138 @@
-"""The published version 1.0 times, as trials that can be scored beside a user's."""
+"""The published version 1.0 results, as trials that can be scored beside a user's."""
 
+import functools
 import json
 import math
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from algoray.runner.errors import UsageError
 from algoray.scoring.group import Group
-from algoray.scoring.records import Trial
-from algoray.scoring.versions import TARGETS
+from algoray.scoring.trial import Trial
+from algoray.scoring.versions import TARGETS, Measure
 
 FIGURES = Path(__file__).with_name("leaderboard.json")
+_SUFFIX = " (published)"
+
+# The logs lack batch sizes, so these are from the submissions' sources.
+_STANDARD_BATCH_SIZES = {
+    "criteo1tb": 262_144,
+    "fastmri": 32,
+    "finewebedu_lm": 64,
+    "imagenet_resnet": 1024,
+    "imagenet_vit": 1024,
+    "librispeech_conformer": 256,
+    "librispeech_deepspeech": 256,
+    "ogbg": 512,
+    "wmt": 128,
+}
+_SCHEDULE_FREE_PYTORCH = {
+    "fastmri": 16,
+    "librispeech_conformer": 224,
+    "librispeech_deepspeech": 128,
+}
+_SCHEDULE_FREE_JAX = {"librispeech_deepspeech": 128, "finewebedu_lm": 32}
+_OWN_BATCH_SIZES = {
+    "schedule_free_adamw": _SCHEDULE_FREE_PYTORCH,
+    "schedule_free_adamw_v2": _SCHEDULE_FREE_PYTORCH,
+    "schedule_free_adamw_jax": _SCHEDULE_FREE_JAX,
+    "schedule_free_adamw_jax_v2": _SCHEDULE_FREE_JAX,
+}
+_UNKNOWN_BATCH_SIZES = ("ademamix", "lion")
+
+_SLOW_SPEECH = (
+    "JAX ran LibriSpeech at 2.7 to 4.5 times the official step time, so those seconds and misses "
+    "describe the machine"
+)
+_LOW_IMAGENET = (
+    "PyTorch ran ImageNet at 2.2 to 2.7 times the official step time and its validation figures "
+    "are too low, so neither seconds nor steps hold"
+)
+_UNEVEN = "the step time differs by over 1.25 times between the submission's own studies"
 
 
-def add_published(group: Group) -> None:
-    """Add the published submissions to a group, with the notes that must go with them."""
+@functools.cache
+def _published() -> Any:
+    return json.loads(FIGURES.read_text(encoding="utf-8"))
+
+
+def published_names() -> list[str]:
+    return list(_published()["submissions"])
+
+
+def _batch_size(submission: str, workload: str) -> int | None:
+    if submission in _UNKNOWN_BATCH_SIZES or submission not in _published()["submissions"]:
+        return None
+    return (_STANDARD_BATCH_SIZES | _OWN_BATCH_SIZES.get(submission, {})).get(workload)
+
+
+def fill_batch_sizes(group: Group) -> list[str]:
+    """Give the published submissions' own logs their batch sizes; return those submissions."""
+    filled = set()
+    for trial in group.trials if (group.version.name, group.ruleset) == ("1.0", "self") else ():
+        if not trial.status and (size := _batch_size(trial.submission, trial.workload)):
+            trial.batch_size = size
+            filled.add(trial.submission)
+    return sorted(filled)
+
+
+def unsound(trials: Collection[Trial], by: Measure) -> str | None:
+    """Return why a published submission's result on one workload cannot be trusted, if so."""
+    first = next(iter(trials))
+    if first.status != "published":
+        return None
+    if first.framework == "pytorch" and first.workload.startswith("imagenet"):
+        return _LOW_IMAGENET
+    timed = by == "seconds" or not all(trial.reached for trial in trials)
+    if timed and first.framework == "jax" and first.workload.startswith("librispeech"):
+        return _SLOW_SPEECH
+    uneven = _published()["submissions"][first.submission.removesuffix(_SUFFIX)]["uneven"]
+    return _UNEVEN if by == "seconds" and first.workload in uneven else None
+
+
+def add_published(group: Group, only: Collection[str] = ()) -> None:
+    """Add these published submissions, or all, to a group, with the notes that go with them."""
     if group.version.name != "1.0":
         raise UsageError(
             f"The shipped leaderboard is of version 1.0, and version {group.version.name} used "
             "other hardware and budgets. Leave out --against, or give --benchmark 1.0."
         )
-    published = json.loads(FIGURES.read_text(encoding="utf-8"))
     taken = {trial.submission for trial in group.trials}
-    for name, workloads in published["submissions"].items():
-        for workload, studies in workloads.items():
+    for name, entry in _published()["submissions"].items():
+        for workload, studies in entry["studies"].items() if not only or name in only else ():
             group.trials += [
                 Trial(
-                    submission=f"{name} (published)" if name in taken else name,
+                    submission=name + _SUFFIX * (name in taken),
                     study=f"study_{number}",
                     workload=workload,
-                    framework="",
+                    framework=entry["framework"],
                     folder=FIGURES,
                     target=TARGETS[workload],
                     time_s=success[0] if success else math.inf,
                     steps=success[1] if success else math.nan,
+                    before=(success[2], success[3]) if success else (0.0, 0.0),
+                    batch_size=_batch_size(name, workload),
                     budget_s=group.version.budget_s(workload, "self"),
                     status="published",
                 )
                 for number, success in enumerate(studies)
+                if workload in group.scored
             ]
     group.notes.append(
         f"The published times are from the official runner on {group.version.hardware}. Times "
-        "from another runner or other hardware are not strictly comparable with them."
+        "from another runner or other hardware are not strictly comparable with them, even in "
+        "benchmark seconds; examples depend on neither."
     )
     if group.ruleset != "self":
         group.notes.append(
             "The published times are self-tuning and these runs are external tuning. "
             "The benchmark ranks the two apart, so this ranking is only a guide."
         )
-    group.notes.append(f"Published times: {published['credit']}")
+    mended = {t.submission for t in group.trials if t.conditions.faults == "fix" and not t.stand_in}
+    if mended:
+        group.warnings.append(
+            f"{', '.join(sorted(mended))} ran with --official-faults fix, and the published "
+            "submissions trained with those faults, so on some workloads they trained other models."
+        )
+    group.notes.append(f"Published times: {_published()['credit']}")

@@ -1,9 +1,6 @@
 """The CSV files that the official scorer writes."""
 
-import csv
-import io
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,9 +8,10 @@ import numpy as np
 
 from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring import profiles
-from algoray.scoring.records import Trial
 from algoray.scoring.scoreboard import Scoreboard, Standing
+from algoray.scoring.tables import csv_text
 from algoray.scoring.times import counted_s
+from algoray.scoring.trial import Trial
 
 _SUMMARY_COLUMNS = (
     "workload",
@@ -38,10 +36,10 @@ def write_tables(board: Scoreboard, folder: Path) -> list[Path]:
     shares_ST = profiles.profiles(np.array([list(row.ratios.values()) for row in rows]))
     tables: dict[str, Iterable[Sequence[object]]] = {
         "scores": [("submission", "score"), *board.scores.items()],
-        "time_to_targets": [
+        f"{'time' if board.by == 'seconds' else board.by}_to_targets": [
             ("submission", *workloads),
             *(
-                (row.name, *(row.results[w].time_s if w in row.results else "" for w in workloads))
+                (row.name, *(row.results[w].cost if w in row.results else "" for w in workloads))
                 for row in rows
             ),
         ],
@@ -63,25 +61,17 @@ def write_tables(board: Scoreboard, folder: Path) -> list[Path]:
         if "published" not in row.marks:
             tables[f"{row.name}_summary"] = _summary(board, row)
     for name, table in tables.items():
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in table)
         with writing(folder / f"{name}.csv"):
-            write_atomically(folder / f"{name}.csv", text.getvalue(), durable=False)
+            write_atomically(folder / f"{name}.csv", csv_text(table), durable=False)
     return [folder / f"{name}.csv" for name in tables]
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value):
-        return f"'{value}"  # A spreadsheet would run it as a formula.
-    return "" if isinstance(value, float) and math.isnan(value) else value
 
 
 def _step_time_s(trials: Iterable[Trial]) -> float:
     rates = []
     for curve in (trial.curve for trial in trials if trial.curve):
         seconds, steps = np.diff(curve.clock_s, prepend=0), np.diff(curve.steps, prepend=0)
-        rates += (seconds[steps > 0] / steps[steps > 0]).tolist()
-    return float(np.median(rates)) if rates else math.nan
+        rates.append(seconds[steps > 0] / steps[steps > 0])
+    return float(np.median(np.concatenate(rates))) if sum(map(len, rates)) else math.nan
 
 
 def _summary(board: Scoreboard, row: Standing) -> Iterator[Sequence[object]]:
@@ -96,7 +86,7 @@ def _summary(board: Scoreboard, row: Standing) -> Iterator[Sequence[object]]:
                 best, best_s = float(curve.values[index]), float(curve.clock_s[index])
             yield (
                 f"{workload}_{trial.framework}" if trial.framework else workload,
-                trial.folder.name,
+                trial.name.rpartition("/")[2],
                 target and f"validation/{target.metric}",
                 target and target.value,
                 time_s < math.inf,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from algoray.scoring.measurements import Floats
+from algoray.scoring.csv_files import Floats
 from algoray.scoring.times import Times
 from algoray.scoring.versions import BASE_OF, Method
 
@@ -17,14 +17,14 @@ RESAMPLES = 2000
 COVERAGE = 0.95
 
 
-def time_matrix(times: Times, workloads: Sequence[str]) -> Floats:
-    """Return the seconds of each submission and workload, infinite where it was not run."""
-    return np.array(
-        [
-            [results[name].time_s if name in results else np.inf for name in workloads]
-            for results in times.values()
-        ]
-    )
+def cost_matrix(times: Times, workloads: Sequence[str], *, lower: bool = False) -> Floats:
+    """Return each submission's costs or their lower bounds, infinite where nothing was run."""
+    costs_SW = np.full((len(times), len(workloads)), np.inf)
+    for row, results in enumerate(times.values()):
+        for column, name in enumerate(workloads):
+            if name in results:
+                costs_SW[row, column] = results[name].lower if lower else results[name].cost
+    return costs_SW
 
 
 def ratios(times_SW: Floats, scored: Sequence[str], held_out: Sequence[str]) -> Floats:
@@ -81,19 +81,19 @@ def intervals(
     """Return a percentile bootstrap interval per submission, resampling everybody's studies.
 
     Pruning keeps a median but not the times around it, so a pruned workload is held fixed and its
-    submission gets no interval. Nor does one without a workload of two studies.
+    submission gets no interval. Nor does one that is pending, or has no workload of two studies.
     """
     workloads = [*scored, *held_out]
     generator = np.random.default_rng(0)
-    drawn_RSW = np.tile(time_matrix(times, workloads), (RESAMPLES, 1, 1))
+    drawn_RSW = np.tile(cost_matrix(times, workloads), (RESAMPLES, 1, 1))
     varied, pruned = set(), set()
     for row, (submission, results) in enumerate(times.items()):
         for column, name in enumerate(workloads):
-            if name in results and results[name].pruned:
+            if name in results and (results[name].pruned or results[name].pending):
                 pruned.add(submission)
-            elif name in results and len(results[name].study_times_s) > 1:
+            elif name in results and len(results[name].study_costs) > 1:
                 varied.add(submission)
-                sample = results[name].sample_s
+                sample = results[name].sample
                 draws = np.sort(generator.choice(sample, (RESAMPLES, len(sample))), axis=1)
                 middle = draws[:, (len(sample) - 1) // 2] + draws[:, len(sample) // 2]
                 drawn_RSW[:, row, column] = middle / 2

@@ -4,69 +4,96 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import get_args
 
 import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from algoray.runner.errors import UsageError, unknown
 from algoray.runner.system.files import require_writable, write_atomically, writing
-from algoray.scoring import figure_style, figures, profiles
-from algoray.scoring.console import spell_seconds
-from algoray.scoring.layout import REPORT_NAME
-from algoray.scoring.records import Trial
-from algoray.scoring.scoreboard import Scoreboard
-from algoray.scoring.times import WorkloadTime
+from algoray.scoring import curves, figure_style, figures, profiles, tables, wording
+from algoray.scoring.layout import REPORT_NAME, printable
+from algoray.scoring.scoreboard import Scoreboard, Standing
+from algoray.scoring.trial import Trial
+from algoray.scoring.tuning_figures import tuning_figures
+from algoray.scoring.versions import Measure
 
 
-def write_report(board: Scoreboard, out: Path, pdf_folder: Path | None = None) -> list[Path]:
-    """Write the page to `out`, a file or a folder, and return it followed by any PDFs."""
+def write_report(
+    board: Scoreboard, out: Path, pdf_folder: Path | None = None, x_axis: Measure | None = None
+) -> list[Path]:
+    """Write the page to `out`, a file or a folder, and return it followed by any PDFs.
+
+    The page has the curves in every measure; `x_axis` is the one shown first, and saved as PDF.
+    """
+    if x_axis not in (None, *get_args(Measure)):
+        raise unknown("x axis", str(x_axis), get_args(Measure))
     is_page = out.suffix.lower() in (".html", ".htm") and not out.is_dir()
     written = [out if is_page else out / REPORT_NAME]
     require_writable(written[0].parent, "--out")
     if pdf_folder:
         require_writable(pdf_folder, "--pdf")
 
-    def embed(figure: Figure | None, name: str) -> Markup | None:
+    def embed(figure: Figure | None, name: str, saved: bool = True) -> Markup | None:
         if figure is None:
             return None
         # matplotlib has escaped the users' text inside.
         element = Markup(figure_style.to_svg(figure, name))
-        if pdf_folder:
+        if pdf_folder and saved:
             written.append(pdf_folder / (re.sub(r'[\\/:*?"<>|]', "_", name) + ".pdf"))
             with writing(written[-1]):
                 figure_style.to_pdf(figure, written[-1])
         return element
 
+    first, by_metric = x_axis or board.by, board.compared_by_metric
     with figure_style.styled():
+        by_axis = {by: fig for by in get_args(Measure) if (fig := curves.curves_figure(board, by))}
+        if by_axis and first not in by_axis:
+            raise UsageError(
+                f"No trial's {first} are known, so they cannot be the x axis. "
+                f"Choose from: {', '.join(by_axis)}."
+            )
+        ranked = board.reached or not by_metric
         drawn = {
-            "profile": embed(figures.profile_figure(board), "performance_profiles"),
-            "curves": embed(figures.curves_figure(board), "curves"),
+            "profile": embed(figures.profile_figure(board), "performance_profiles", ranked),
+            "curves": {
+                by: embed(figure, "curves" if by == first else f"curves_{by}", by == first)
+                for by, figure in by_axis.items()
+            },
+            "logged": embed(curves.logged_figure(board), "logged"),
             "time": embed(figures.time_figure(board), "time_spent"),
             "tuning": {
-                row.name: embed(
-                    figures.hyperparameter_figure(board, row), f"hyperparameters_{row.name}"
-                )
-                for row in board.standings
+                row.name: [
+                    embed(figure, f"hyperparameters_{row.name}{suffix}")
+                    for suffix, figure in tuning_figures(board, row)
+                ]
+                for row in board.own
             },
         }
-    page = _template(board.group.root).render(
+    page = _template(board).render(
         board=board,
         group=board.group,
         pens=figure_style.pens(board),
-        trials=sum(trial.status != "published" for trial in board.group.trials),
-        tuned=[row for row in board.standings if any(map(_has_point, row.results.values()))],
+        trials=sum(trial.status not in ("published", "waiting") for trial in board.group.trials),
+        tuned=list(filter(_is_tuned, board.own)),
+        by_metric=by_metric,
+        in_order=tables.in_order(board),
+        metric_legend=tables.METRIC_LEGEND,
+        marks_legend=tables.marks_legend(board),
+        x_axis=first,
         skipped=board.group.skipped_by_reason(),
         resamples=profiles.RESAMPLES,
         inf=math.inf,
         **drawn,
     )
     with writing(written[0]):
-        write_atomically(written[0], page, durable=False)
+        write_atomically(written[0], printable(page), durable=False)
     return written
 
 
-def _has_point(result: WorkloadTime) -> bool:
-    return any(trial.has_point for trial in result.trials)
+def _is_tuned(row: Standing) -> bool:
+    return any(trial.has_point for result in row.results.values() for trial in result.trials)
 
 
 def _shade(ratio: float) -> str:
@@ -74,7 +101,13 @@ def _shade(ratio: float) -> str:
     return f"{0.06 + 0.36 * (1 - math.log(ratio, profiles.MAX_RATIO)) ** 3:.3f}"
 
 
-def _template(root: Path) -> jinja2.Template:
+def _template(board: Scoreboard) -> jinja2.Template:
+    def winners_of(row: Standing) -> list[Trial]:
+        """Return each workload's fastest trial, or else the best seed of its best point."""
+        names = (w for w in board.workloads if w in row.results and w not in board.group.held_out)
+        best = ((row.results[w].best, row.seeds.get(w)) for w in names)
+        return [trial for hit, seeds in best if (trial := hit or (seeds and seeds.trials[0]))]
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -82,14 +115,23 @@ def _template(root: Path) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals |= {
+        "cell_marks": tables.cell_marks,
+        "metric_name": tables.metric_name,
+        "winners_of": winners_of,
+    }
+    root = printable(board.group.root) + os.sep
     environment.filters |= {
-        "seconds": spell_seconds,
+        "seconds": wording.spell_seconds,
+        "cost": lambda cost: wording.spell_cost(cost, board.by),
+        "result": lambda result: wording.spell_result(result, board.by),
+        "seeds": wording.spell_seeds,
         "whole": "{:,.0f}".format,
         "shade": _shade,
         "extract": lambda key, mapping: mapping[key],
         "point": Trial.hyperparameters,
         # A page gets passed on, so its paths say nothing of the machine that made it.
-        "relative": lambda text: str(text).replace(f"{root}{os.sep}", ""),
+        "relative": lambda text: re.sub(rf"(?<!\S){re.escape(root)}", "", str(text)),
         "setting": lambda value: f"{value:.4g}" if isinstance(value, float) else str(value),
     }
     return environment.get_template("report.html.jinja")

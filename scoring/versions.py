@@ -11,6 +11,7 @@ from typing import Literal
 Benchmark = Literal["0.5", "0.6", "1.0"]
 Ruleset = Literal["external", "self"]
 Method = Literal["published", "rules"]
+Measure = Literal["seconds", "steps", "examples"]
 
 TRIALS_PER_STUDY: dict[Ruleset, int] = {"external": 5, "self": 1}
 

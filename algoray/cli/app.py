@@ -1,5 +1,6 @@
 """The command line. Commands load on use, so that help needs next to no imports."""
 
+import io
 import os
 import signal
 import sys
@@ -12,8 +13,10 @@ _COMMANDS = {
     "run": ("run:run", "Train one submission on one workload."),
     "sweep": ("sweep:sweep", "Run the studies and trials that a score needs."),
     "calibrate": ("calibrate:calibrate", "Compare this hardware's pace with the official one."),
+    "status": ("status:status", "Show what is running, done and waiting."),
     "score": ("score:score", "Score a folder of results."),
     "report": ("report:report", "Write an HTML report on a folder of results."),
+    "export": ("export:export", "Write submissions and logs in the official layout."),
     "new": ("new:new", "Write a submission to start from."),
     "check": ("check:check", "Try a submission on every workload, at the tiny size."),
     "data": ("data:app", "Prepare data sets, and see which are ready."),
@@ -75,6 +78,8 @@ def main() -> None:
     from algoray.runner.errors import AlgorayError, UsageError
 
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be UTF-8.
     try:
         dispatch(sys.argv[1:])
     except AlgorayError as error:

@@ -2,20 +2,20 @@
 
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from algoray.cli.options import with_options
+from algoray.scoring.options import ScoreOptions
 
 
+@with_options(ScoreOptions)
 def report(
     root: str,
     *,
     out: Path | None = None,
     pdf: Path | None = None,
-    benchmark: Literal["0.5", "0.6", "1.0"] | None = None,
-    ruleset: Literal["external", "self"] | None = None,
-    method: Literal["published", "rules"] = "published",
-    against: Literal["leaderboard"] | None = None,
-    reference: str | None = None,
-    studies: int | None = None,
+    x_axis: Literal["seconds", "steps", "examples"] | None = None,
+    **options: Any,
 ) -> None:
     """Write one HTML file, which opens offline, on the submissions in a results folder.
 
@@ -27,40 +27,14 @@ def report(
         The HTML file, or a folder for it; by default report.html in ROOT.
     pdf
         A folder in which to save each figure as a PDF too.
-    benchmark
-        The version of the benchmark, as for `score`.
-    ruleset
-        The tuning ruleset, as for `score`.
-    method
-        The scoring method, as for `score`.
-    against
-        Rank among the published version 1.0 times.
-    reference
-        A submission to give speedups against.
-    studies
-        Studies expected of each workload, as for `score`.
+    x_axis
+        The curves' x axis in the PDF, and the one that the page shows first. Default: as --by.
     """
-    from algoray.scoring.layout import local_root
-    from algoray.scoring.report import write_report
-    from algoray.scoring.scoreboard import score_folder
+    from algoray.scoring.api import make_report
 
-    with local_root(root) as folder:
-        board = score_folder(
-            folder,
-            benchmark=benchmark,
-            ruleset=ruleset,
-            method=method,
-            against=against,
-            reference=reference,
-            studies=studies,
-        )
-        for warning in board.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
-        page, *figures = write_report(
-            board,
-            (out or Path("." if "://" in root else root)).expanduser(),
-            pdf and pdf.expanduser(),
-        )
-        print(f"Wrote {page}")
-        if figures:
-            print(f"Wrote {len(figures)} PDF figures to {pdf}")
+    warnings, (page, *figures) = make_report(root, out, pdf, x_axis, options)
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    print(f"Wrote {page}")
+    if figures:
+        print(f"Wrote {len(figures)} PDF figures to {pdf}")

@@ -2,22 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any, Literal
 
-from cyclopts import Parameter
+from algoray.cli.options import Switch, with_options
+from algoray.runner.errors import UsageError
+from algoray.scoring.options import ScoreOptions
 
 
+@with_options(ScoreOptions)
 def score(
     root: str,
     *,
-    benchmark: Literal["0.5", "0.6", "1.0"] | None = None,
-    ruleset: Literal["external", "self"] | None = None,
-    method: Literal["published", "rules"] = "published",
-    against: Literal["leaderboard"] | None = None,
-    reference: str | None = None,
-    studies: int | None = None,
+    format: Literal["csv", "markdown", "latex"] | None = None,
+    json: Switch = False,
     out: Path | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    **options: Any,
 ) -> None:
     """Score the submissions in a results folder, ours or the official runner's.
 
@@ -25,41 +24,30 @@ def score(
     ----------
     root
         A folder of submissions, or one submission's folder; or an s3:// or gs:// URI of the first.
-    benchmark
-        The version whose workloads and budgets apply: 1.0, unless the logs are plainly of 0.5.
-    ruleset
-        The tuning ruleset; read from the results if left out.
-    method
-        `published` reproduces the leaderboard; `rules` follows the written rules.
-    against
-        Rank among the published version 1.0 times.
-    reference
-        A submission to give speedups against.
-    studies
-        Studies expected of each workload, in place of the official count.
-    out
-        A folder for the official scorer's CSV files.
+    format
+        Print one table in this format; warnings and notes go to standard error.
     json
         Print JSON instead of tables.
+    out
+        A folder for the official scorer's CSV files.
     """
     from algoray.runner.system.files import strict_json
     from algoray.scoring.layout import local_root
     from algoray.scoring.official_tables import write_tables
     from algoray.scoring.scoreboard import score_folder
+    from algoray.scoring.tables import format_table
 
+    if json and format:
+        raise UsageError(f"--json and --format {format} contradict each other. Give one.")
     with local_root(root) as folder:
-        board = score_folder(
-            folder,
-            benchmark=benchmark,
-            ruleset=ruleset,
-            method=method,
-            against=against,
-            reference=reference,
-            studies=studies,
-        )
+        board = score_folder(folder, **options)
         written = write_tables(board, out.expanduser()) if out else []
-        if json:
-            sys.stdout.write(strict_json(board.as_dict()))
+        if json or format:
+            sys.stdout.write(
+                format_table(board, format) if format else strict_json(board.as_dict())
+            )
+            for note in board.notes if format else ():
+                print(f"Note: {note}", file=sys.stderr)
             for warning in board.warnings:
                 print(f"Warning: {warning}", file=sys.stderr)
             return

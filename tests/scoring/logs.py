@@ -6,8 +6,10 @@ import json
 import shutil
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
+from algoray.runner.records.liveness import STATUS, Status
 from algoray.scoring.versions import TARGETS, Target
 from tests.shared_files import shared
 
@@ -42,10 +44,11 @@ def our_trial(root, where, time_s, *, status=None, table=True, target=DIGITS, co
     folder = root / where
     folder.mkdir(parents=True, exist_ok=True)
     departures, budget_s = more.pop("departures", []), more.pop("budget_s", 60.0)
+    changes = more.pop("record", {})
     if table:
         official_trial(root, where, time_s, target=target, **{"end_s": budget_s} | more)
     record = {
-        "format_version": 1,
+        "format_version": 2,
         "status": status or ("reached" if time_s else "missed"),
         "time_to_target_s": time_s,
         "steps_to_target": time_s and round(time_s * 10),
@@ -54,12 +57,52 @@ def our_trial(root, where, time_s, *, status=None, table=True, target=DIGITS, co
         "logging_time_s": 0.2 * table,
         "data_wait_s": 0.4 * table,
         "budget_s": budget_s,
+        "batch_size": 64,
+        "hardware": {"devices": ["cpu"], "nodes": 1, "processor": "Zen"},
+        "submission_sha256": "a" * 64,
         "target": vars(target),
         "departures": departures,
         "config": {"ruleset": "external", "size": "full", "synthetic": False, **dict(config)},
     }
-    (folder / "result.json").write_text(json.dumps(record))
+    (folder / "result.json").write_text(json.dumps(record | changes))
     return folder
+
+
+def pruned_trial(root, where, clock_s, ended_by="pruned"):
+    """Write a trial that was stopped at this clock, or skipped at 0."""
+    record = {"submission_time_s": clock_s, "steps": round(10 * clock_s), "ended_by": ended_by}
+    options = {"table": bool(clock_s), "end_s": clock_s, "record": record}
+    return our_trial(root, where, None, status="pruned", **options)
+
+
+def begun_trial(root, where, time_s=None, *, age_s=None, **more):
+    """Write a trial without a result, whose command last showed life `age_s` ago."""
+    folder = our_trial(root, where, time_s, **{"end_s": 15.0} | more)
+    record = json.loads((folder / "result.json").read_text())
+    start = {key: record[key] for key in ("format_version", "config", "target", "budget_s")}
+    (folder / "result.json").unlink()
+    (folder / "config.json").write_text(json.dumps(start))
+    if age_s is not None:
+        status = Status(
+            unix_s=time.time() - age_s,
+            host="node",
+            phase="training",
+            step=150,
+            clock_s=15.0,
+            budget_s=60.0,
+            max_steps=None,
+            evaluation={"validation/accuracy": 0.5},
+            time_left_s=45.0,
+        )
+        (folder / STATUS).write_text(status.model_dump_json())
+    return folder
+
+
+def sweep_record(root, submission, workload, studies, trials, space=None):
+    folder = root / submission / "study_0" / workload / ".sweep"
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"format_version": 1, "studies": studies, "trials": trials, "search space": space}
+    (folder / "sweep.json").write_text(json.dumps(record))
 
 
 @functools.cache

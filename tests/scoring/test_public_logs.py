@@ -5,6 +5,7 @@ import pytest
 
 from algoray.scoring.scoreboard import score_folder
 from algoray.scoring.versions import TARGETS, VERSIONS, Target
+from benchmarks.published_figures import figures
 from tests.scoring.logs import official_studies, public
 from tests.shared_files import shared
 
@@ -50,6 +51,23 @@ def test_the_shipped_times_give_the_published_scores(tmp_path, method, field):
     official_studies(tmp_path, "mine", "ogbg", [None] * 3)
     got = score_folder(tmp_path, against="leaderboard", method=method, studies=1).scores
     assert got == pytest.approx(want | {"mine": 0.0}, abs=1e-9)
+
+
+def test_the_shipped_figures_are_those_of_the_logs():
+    for path, content in figures(public(SETS[1])[0]).items():
+        assert json.loads(path.read_text()) == content
+
+
+def test_the_public_logs_are_scored_by_steps_and_by_examples():
+    root = public(SETS[1])[0]
+    steps, examples = (score_folder(root, by=by).as_dict() for by in ("steps", "examples"))
+    assert (steps["left_out"], examples["left_out"]) == ([], ["ademamix", "lion"])
+    for name, workload, batch_size in (
+        ("nadamw", "fastmri", 32),
+        ("schedule_free_adamw_v2", "librispeech_conformer", 224),
+        ("schedule_free_adamw_jax", "finewebedu_lm", 32),
+    ):
+        assert examples["examples"][name][workload] == steps["steps"][name][workload] * batch_size
 
 
 def test_the_version_tables_hold_the_official_figures():

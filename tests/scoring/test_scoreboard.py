@@ -129,7 +129,7 @@ def test_development_workloads_are_scored_on_their_own_records(tmp_path):
 
 
 @pytest.mark.parametrize("status", ["pruned", "failed", "unfinished"])
-def test_a_record_without_measurements_is_a_miss_in_a_study_that_exists(tmp_path, status):
+def test_a_record_without_measurements_leaves_its_study_open(tmp_path, status):
     for study, time_s in enumerate([2.0, 4.0]):
         our_trial(tmp_path, f"a/study_{study}/digits_jax/trial_1", time_s)
     last = our_trial(tmp_path, "a/study_2/digits_jax/trial_1", None, status=status, table=False)
@@ -140,6 +140,7 @@ def test_a_record_without_measurements_is_a_miss_in_a_study_that_exists(tmp_path
     assert result["times"] == {"a": {"digits": 4}}
     assert status in said(result).lower()
     assert (result["intervals"]["a"] is None) == (status == "pruned")
+    assert result["not_final"] == {"a": ["digits"]}
     assert result["pruned"] == ({"a": ["digits"]} if status == "pruned" else {})
 
 
@@ -194,8 +195,12 @@ def test_a_run_is_ranked_among_the_published_times(tmp_path):
         ("", {}, "Did you mean .*logs"),
         ("logs", {"reference": "nadam"}, "Did you mean 'nadamw'"),
         ("logs", {"against": "leaderboard", "benchmark": "0.6"}, "is of version 1.0"),
-        ("logs", {"benchmark": "2.0"}, "Unknown benchmark"),
-        ("logs", {"studies": 0}, "--studies is 0"),
+        ("logs", {"benchmark": "2.0"}, "--benchmark cannot be '2.0'"),
+        ("logs", {"studies": 0}, "--studies cannot be 0"),
+        ("logs", {"submissions": "nadam"}, "Did you mean 'nadamw'"),
+        ("logs", {"workloads": "ogbgg"}, "Did you mean 'ogbg'"),
+        ("logs", {"workload": "ogbg"}, "Did you mean 'workloads'"),
+        ("logs", {"by": "examples", "ruleset": "external"}, "want of a batch size: nadamw"),
     ],
 )
 def test_bad_input_is_explained(tmp_path, folder, options, cause):

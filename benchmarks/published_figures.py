@@ -1,0 +1,82 @@
+"""Derive the shipped leaderboard and give-up envelopes from the published self-tuning logs.
+
+python -m benchmarks.published_figures LOG_FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from algoray.scoring import leaderboard
+from algoray.scoring.group import read_group
+from algoray.scoring.options import ScoreOptions
+from algoray.scoring.times import group_times
+from algoray.trials.sweep import giving_up
+from benchmarks.pruning_replay import envelope_of
+
+CREDIT = (
+    "the MLCommons Algorithms Working Group and the authors of the submissions, from "
+    "logs/self_tuning of github.com/mlcommons/submissions_algorithms (working branch a100_scoring, "
+    "commit ec13723), Apache License 2.0."
+)
+UNEVEN = 1.25
+
+
+def is_uneven(trials):
+    paces = [(t.curve.clock_s[-1] - t.curve.clock_s[0]) / t.curve.steps[-1] for t in trials]
+    return max(paces) > UNEVEN * min(paces)
+
+
+def success(trial):
+    before_s, before_steps = trial.before
+    return [trial.time_s, int(trial.steps), before_s, int(before_steps)] if trial.reached else None
+
+
+def figures(root):
+    """Return the content of each shipped file."""
+    group = read_group(root, ScoreOptions())
+    submissions = {
+        name: {
+            "framework": next(iter(results.values())).trials[0].framework,
+            "uneven": [workload for workload, got in results.items() if is_uneven(got.trials)],
+            "studies": {w: list(map(success, got.trials)) for w, got in results.items()},
+        }
+        for name, results in group_times(group, "published").items()
+    }
+    envelopes = {w: envelope_of([t for t in group.trials if t.workload == w]) for w in group.scored}
+    return {
+        leaderboard.FIGURES: {
+            "format_version": 2,
+            "credit": CREDIT,
+            "about": "Each study's seconds and steps to target, then those of the evaluation "
+            f"before; null is a miss. Uneven step times differ by over {UNEVEN} times.",
+            "submissions": submissions,
+        },
+        giving_up.FIGURES: {
+            "format_version": 1,
+            "credit": CREDIT,
+            "about": "Pairs of seconds and the validation value that every trial which went on to "
+            "reach the target had by then.",
+            "workloads": {
+                workload: list(map(list, zip(found.times_s, found.values, strict=True)))
+                for workload, found in envelopes.items()
+                if found
+            },
+        },
+    }
+
+
+def lines(value, indent=""):
+    """Return JSON with a line for each key, so that a change is easy to review."""
+    if not isinstance(value, dict):
+        return json.dumps(value)
+    inner = indent + "  "
+    entries = (f"{inner}{json.dumps(key)}: {lines(item, inner)}" for key, item in value.items())
+    return "{\n" + ",\n".join(entries) + f"\n{indent}}}"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    for path, content in figures(Path(sys.argv[1])).items():
+        path.write_text(lines(content) + "\n")

@@ -1,0 +1,123 @@
+"""Handing in: submissions and their logs, in the layout of the official submissions repository."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoray.runner.errors import UsageError
+from algoray.runner.system import storage
+from algoray.runner.system.files import require_writable, strict_json
+from algoray.scoring import caveats, mixing, official_logs
+from algoray.scoring.group import read_group
+from algoray.scoring.layout import RECORDS, local_root, printable
+from algoray.scoring.options import ScoreOptions
+from algoray.scoring.trial import Trial
+from algoray.trials import stored_code
+
+_SPACE = "tuning_search_space.json"
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written, and what a reader must be told about it."""
+
+    logs: Path
+    trials: int
+    code: list[Path]
+    warnings: list[str]
+
+
+def export(root: str, out: Path, options: ScoreOptions) -> Export:
+    """Write the results' submissions and logs into a new or empty folder."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is not an empty folder. Give --out a new one.")
+    with local_root(root, (*RECORDS, *official_logs.COPIED)) as folder:
+        if out.resolve().is_relative_to(folder.resolve()):
+            raise UsageError(
+                f"{out} would be taken for a submission. Give --out a folder outside {root}."
+            )
+        group = read_group(folder, options)
+        mixing.check_alike(group, "seconds", options.allow_mixed)
+        members = official_logs.by_submission(group)
+        warnings = [*group.warnings, *caveats.about_files(group)]
+        exported = {trial.workload for trials in members.values() for trial in trials}
+        if others := sorted({trial.workload for trial in group.trials} - exported):
+            warnings.append(
+                f"Left out what the official scorer does not know: {caveats.some(others)}."
+            )
+        if not any(
+            official_logs.is_whole(trial) for trials in members.values() for trial in trials
+        ):
+            raise UsageError(f"No trial in {root} has a whole log yet. Carry on with --resume.")
+        require_writable(out, "--out")
+        kind = f"{group.ruleset}_tuning"
+        count, code = 0, []
+        try:
+            for name, trials in members.items():
+                count += official_logs.write_logs(trials, out / "logs" / kind / name)
+                warnings += official_logs.still_to_do(group, name, trials)
+                there = out / "submissions" / kind / name
+                warnings += _write_code(name, _locations(root, folder, trials), there)
+                if there.exists():
+                    code.append(there)
+                    space = group.search_spaces.get(trials[0].name.partition("/")[0])
+                    if space:
+                        (there / _SPACE).write_text(strict_json(_official_space(space)))
+        except OSError as error:
+            raise UsageError(
+                f"Could not export to {out}: {error}. Remove it and try again."
+            ) from None
+    return Export(out / "logs" / kind, count, code, list(map(printable, warnings)))
+
+
+def _locations(root: str, folder: Path, trials: list[Trial]) -> Iterator[str]:
+    """Yield where the trials are stored, those that ran first; `folder` may be a bucket's copy."""
+    for trial in sorted(trials, key=lambda trial: trial.curve is None):
+        if storage.is_remote(root):
+            yield storage.join(
+                storage.settle(root, "ROOT"), *trial.folder.relative_to(folder).parts
+            )
+        else:
+            yield str(trial.folder)
+
+
+def _write_code(name: str, locations: Iterator[str], there: Path) -> list[str]:
+    """Write the code that a submission's trials ran, and return any warnings."""
+    there = Path(os.path.abspath(there))  # noqa: PTH100 (a link keeps its name)
+    for location in locations:
+        with storage.opened(location) as store:
+            if manifest := stored_code.manifest_of(store):
+                bundle = stored_code.bundle_at(store, manifest, there / "submission.py")
+                break
+    else:
+        return [
+            f"{name} has no stored code, being a built-in algorithm or a run of another release or "
+            "runner, so only its logs were written."
+        ]
+    outside = []
+    # Files from outside go first, so that the submission's own win where the names are the same.
+    files = sorted({**bundle.data, **bundle.code}.items(), key=lambda f: f[0].is_relative_to(there))
+    for path, content in files:
+        inside = Path(*(part for part in Path(os.path.relpath(path, there)).parts if part != ".."))
+        outside += [str(inside)] * (not path.is_relative_to(there))
+        (there / inside).parent.mkdir(parents=True, exist_ok=True)
+        (there / inside).write_bytes(content)
+    moved = (
+        f"{name} used files from outside its folder, which were put inside it: "
+        f"{caveats.some(outside, 5)}. Check its imports with `algoray check --official`."
+    )
+    return [moved] * bool(outside)
+
+
+def _official_space(stored: dict[str, Any]) -> Any:
+    """Return the search space of a sweep's record in the official form."""
+    if "points" in stored:
+        return stored["points"]
+    return {
+        name: {"feasible_points": entry["values"]}
+        if "values" in entry
+        else {"min": entry["low"], "max": entry["high"], "scaling": entry["scaling"]}
+        for name, entry in stored["by_name"].items()
+    }
