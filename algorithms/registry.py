@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from algoray.algorithms import optimizer
 from algoray.algorithms.algorithm import Algorithm
 from algoray.runner.facts import Framework
 from algoray.runner.frameworks import family
@@ -18,6 +19,9 @@ def names() -> list[str]:
 
 
 def find_algorithm(name: str) -> Algorithm:
+    """Return a built-in algorithm or, for a dotted name, the one that runs any optimizer."""
+    if "." in name:
+        return optimizer.ALGORITHM
     found: Algorithm = importlib.import_module(f"algoray.algorithms.{name}.definition").ALGORITHM
     return found
 
@@ -35,16 +39,21 @@ def source_sha256(name: str) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
-def built_in(name: str, framework: Framework) -> Submission:
-    """Return the algorithm's functions, for one trial."""
+def built_in(name: str, framework: Framework, make: Any = None) -> Submission:
+    """Return the algorithm's functions, for one trial; `make` is an optimizer from a file."""
     algorithm, prefix = find_algorithm(name), family(framework)
-    rule = importlib.import_module(f"algoray.algorithms.{algorithm.rule}.{prefix}_rule").Rule()
-    step = importlib.import_module(f"algoray.algorithms.{prefix}_step").Step(algorithm, rule)
+    if algorithm is optimizer.ALGORITHM:
+        kind = importlib.import_module(f"algoray.algorithms.{prefix}_optimizer").Step
+        step = kind(make or optimizer.installed_optimizer(name))
+    else:
+        rule = importlib.import_module(f"algoray.algorithms.{algorithm.rule}.{prefix}_rule").Rule()
+        step = importlib.import_module(f"algoray.algorithms.{prefix}_step").Step(algorithm, rule)
     draw: Callable[..., Any] = lambda workload, input_queue, *_: next(input_queue)  # noqa: E731
     return Submission(
         get_batch_size=lambda workload: batch_size(name, workload),
         init_optimizer_state=step.init_optimizer_state,
         data_selection=draw,
         update_params=step.update_params,
+        prepare_for_eval=getattr(step, "prepare_for_eval", None),
         shard_modes=("optimizer", "full"),
     )

@@ -1,7 +1,7 @@
 """What the runner asks of data and metrics; all of it is plain NumPy."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
@@ -17,6 +17,15 @@ Batch: TypeAlias = dict[str, Any]
 def for_device(batch: Batch) -> Batch:
     """Return the batch without what stays on the host."""
     return {key: value for key, value in batch.items() if not key.startswith("_")}
+
+
+def each_array(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Return the batch with each of its arrays converted, whichever framework's they are."""
+    if isinstance(value, dict):
+        return {key: each_array(convert, inner) for key, inner in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(each_array(convert, inner) for inner in value)
+    return None if value is None else convert(value)
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,8 @@ class Facts(Generic[Model]):
     dropout_rate: float = 0.0
     kernels: Kernels = Kernels()
     supports_bf16: bool = False
+    # Whether a batch can be cut along its first axis into micro-batches.
+    divisible: bool = True
     # Seconds a step on four A100s, as measured by the benchmark's maintainers.
     reference_step_s: Mapping[Framework, float] = field(default_factory=dict)
     # Further public attributes of the official workload, such as `train_mean`.

@@ -11,6 +11,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.facts import Facts
 from algoray.runner.options.config import Options, cache_home, default_data_dir
 from algoray.runner.system import storage
+from algoray.workloads.registry import origin_of
 
 # Picklable, so that any process on the node can open the same data.
 Opener: TypeAlias = Callable[[], Source]
@@ -27,7 +28,8 @@ def opener(facts: Facts[Any], options: Options) -> Opener:
     """Return the way to the workload's data, after copying it to this node if that is due."""
     if options.synthetic:
         return facts.dataset.synthetic
-    location, corpora = options.data_dir or default_data_dir(), corpora_of(facts.name)
+    location = options.data_dir or default_data_dir()
+    corpora = [] if origin_of(facts) else corpora_of(facts.name)
     folder = Path(location)
     if storage.is_remote(options.local_cache or ""):
         raise UsageError(

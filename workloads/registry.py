@@ -10,6 +10,8 @@ from algoray.runner.errors import UsageError, require_modules, unknown
 from algoray.runner.facts import Facts, Faults, Framework, Setup
 from algoray.runner.frameworks import family, require_framework
 from algoray.workloads.common.workload import BaseWorkload
+from algoray.workloads.custom import loading
+from algoray.workloads.custom.describing import facts_of
 
 
 def base_names() -> list[str]:
@@ -40,15 +42,28 @@ def find_facts(
     official_faults: Faults = "keep",
     framework: Framework | None = None,
 ) -> Facts[Any]:
-    """Return the facts of a workload or variant."""
+    """Return the facts of a workload or variant, or of a user's own by its path or name."""
     if size not in ("full", "tiny"):
         raise UsageError(f"Unknown size {size!r}. Choose from: full, tiny.")
-    if (base := base_name(name)) in base_names():
+    if (base := base_name(name)) in base_names() and not name.lower().endswith(".py"):
         for facts in _listed(base):
             if facts.name == name:
                 sized = facts.shrink(facts) if size == "tiny" else facts
                 return replace(sized, official_faults=official_faults).in_framework(framework)
-    raise unknown("workload", name, (facts.name for facts in all_facts()))
+    elif origin := loading.find_origin(name):
+        own = facts_of(origin)
+        if (base := base_name(own.name)) in base_names():
+            raise UsageError(
+                f"The name {own.name!r} would be taken for {base} or a variant of it. Begin it "
+                f"otherwise, as in my_{own.name}."
+            )
+        return replace(own, official_faults=official_faults)
+    raise unknown("workload", name, [*(facts.name for facts in all_facts()), *loading.installed()])
+
+
+def origin_of(facts: Facts[Any]) -> loading.Origin | None:
+    """Return what another process needs to know a workload of the user's own."""
+    return facts.model if isinstance(facts.model, loading.Origin) else None
 
 
 def build_workload(
@@ -58,6 +73,7 @@ def build_workload(
     require_framework(framework)
     require_modules(facts.needs, f"The workload {facts.name}")
     facts = facts.in_framework(framework)
-    module = f"algoray.workloads.{base_name(facts.name)}.{family(framework)}_model"
+    folder = "custom" if origin_of(facts) else base_name(facts.name)
+    module = f"algoray.workloads.{folder}.{family(framework)}_model"
     workload: BaseWorkload[Any] = importlib.import_module(module).Workload(facts, setup or Setup())
     return workload

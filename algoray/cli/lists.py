@@ -4,6 +4,7 @@ from algoray.algorithms import registry
 from algoray.cli.options import Switch
 from algoray.cli.tables import print_table
 from algoray.runner.system.files import strict_json
+from algoray.workloads.custom.loading import installed
 from algoray.workloads.registry import all_facts, base_name
 
 
@@ -42,6 +43,8 @@ def workloads(*, json: Switch = False) -> None:
             f.name for f in every if f.kind == "variant" and base_name(f.name) == base.name
         ]:
             print(f"  {', '.join(names)}")
+    if installed():
+        print(f"From installed packages: {', '.join(sorted(installed()))}")
 
 
 def algorithms(*, json: Switch = False) -> None:

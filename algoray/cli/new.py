@@ -4,13 +4,22 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from algoray.algorithms import registry
-from algoray.algorithms.starter import write_starter
+from algoray.algorithms import registry, starter
+from algoray.algorithms.optimizer import parse_reference
+from algoray.algorithms.optimizer_source import read_source
+from algoray.cli.options import Switch
 from algoray.runner.errors import UsageError
+from algoray.runner.facts import Framework
 from algoray.runner.frameworks import default_framework
 
 
-def new(name: Path, *, framework: Literal["jax", "pytorch"] | None = None) -> None:
+def new(
+    name: Path,
+    *,
+    framework: Literal["jax", "pytorch"] | None = None,
+    from_optimizer: str | None = None,
+    workload: Switch = False,
+) -> None:
     """Write a short submission to start from, which also runs under the official runner.
 
     Parameters
@@ -18,10 +27,41 @@ def new(name: Path, *, framework: Literal["jax", "pytorch"] | None = None) -> No
     name
         A folder for submission.py and a search space, or one file that ends in .py.
     framework
-        Default: JAX where it is installed.
+        Default: the optimizer's, else JAX where it is installed.
+    from_optimizer
+        Write out what --optimizer runs: my_file.py:MyAdam, torch.optim.AdamW or optax.lion.
+    workload
+        Write a workload of your own instead, with a model for each framework.
     """
-    if str(name) in registry.names():
+    target = name.expanduser()
+    if workload and from_optimizer:
+        raise UsageError("--workload and --from-optimizer write different things. Give one.")
+    if workload:
+        written = starter.write_workload(target)
+        command = ["algoray", "run", str(written[0])]
+    elif str(name) in registry.names():
         raise UsageError(f"{name} is a built-in algorithm. Choose another name, such as my_{name}.")
-    for path in write_starter(name.expanduser(), framework or default_framework()):
+    else:
+        if from_optimizer:
+            written = _from_optimizer(target, from_optimizer, framework)
+        else:
+            written = starter.write_starter(target, framework or default_framework())
+        command = ["algoray", "run", "digits", "--submission", str(name)]
+    for path in written:
         print(f"Wrote {path}")
-    print(f"Try it: algoray run digits --submission {shlex.quote(str(name))}")
+    print(f"Try it: {shlex.join(command)}")
+
+
+def _from_optimizer(target: Path, text: str, asked: Framework | None) -> list[Path]:
+    if not (reference := parse_reference(text)):
+        raise UsageError(
+            f"--from-optimizer cannot be {text!r}. Give my_file.py:MyAdam, or an installed one "
+            "such as torch.optim.AdamW."
+        )
+    source = read_source(reference)
+    if not (framework := asked or source.framework):
+        raise UsageError(f"It is unclear which framework {text} is for. Add --framework.")
+    if source.framework not in (None, framework):
+        raise UsageError(f"{text} is written for {source.framework}. Leave --framework out.")
+    code = source.bundle.code[source.bundle.entry] if source.bundle else None
+    return starter.write_from_optimizer(target, framework, reference, code)

@@ -30,6 +30,7 @@ class Linear:
 
     step_hint = 10
     metrics_logger = None
+    micro_batches = 1
 
     def model_fn(self, params, batch, *_):
         w = params["layer"]["kernel"] if isinstance(params, dict) else params.weight

@@ -38,7 +38,7 @@ class TinySpeech(Tiny):
     """Adds the running statistics, which JAX keeps beside the parameters."""
 
     def __init__(self, name, framework):
-        super().__init__(name, framework)
+        super().__init__(name, framework, faults="fix")
         self.workload.use_specaug = False
         # `Tiny` drops the state; `_outline` has its shapes, and so spares a compilation.
         self.state = self.jax and jax.tree.map_with_path(

@@ -44,6 +44,9 @@ class JaxWorkload(BaseWorkload[Model]):
     ) -> tuple[Any, Any]:
         """Return float32 logits and the new state: eagerly, in `jit` or in a submission's map."""
 
+    def _on_device(self, array: Any) -> Any:
+        return jnp.array(array)
+
     @property
     def dtype(self) -> Any:
         """The type in which layers compute; parameters stay float32."""

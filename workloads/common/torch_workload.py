@@ -47,6 +47,9 @@ class TorchWorkload(BaseWorkload[Model]):
     def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
         """Return the logits; `model` may be wrapped, so only call it."""
 
+    def _on_device(self, array: Any) -> Any:
+        return torch.tensor(array, device=torch_mesh.device())
+
     def shard_units(self, model: nn.Module) -> Sequence[nn.Module]:
         """Return the blocks that FSDP gathers one at a time; the rest is gathered together."""
         return ()

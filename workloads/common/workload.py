@@ -1,14 +1,19 @@
 """The part of a workload that is the same in both frameworks."""
 
 import abc
+import itertools
+import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn
+from pathlib import Path
+from typing import Any, Generic, NoReturn, get_args
 
 from algoray.runner import spec
-from algoray.runner.data import Batch
+from algoray.runner.data import Batch, Share, Source, Split, each_array, for_device
+from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Facts, Model, Setup
+from algoray.runner.options.config import default_data_dir
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         # A trial replaces it, so that the text reaches its console and its result.
         self.warn: Callable[[str], None] = warnings.warn
         self._warned_of_dropout = False
+        # The parts in which each device takes its share of a batch; a trial sets it.
+        self.micro_batches = 1
         vars(self).update(facts.attributes)
 
     def warn_of_dropout(self, what_happens: str, how: Pass, in_effect: float = 0.0) -> None:
@@ -59,6 +66,46 @@ class BaseWorkload(spec.Workload, Generic[Model]):
                 f"{what_happens}, as in the official runner. `--official-faults fix` applies "
                 "dropout_rate, but the target was set without that."
             )
+
+    def attach_data(self, source: Source) -> None:
+        """Learn what only the opened data can tell."""
+
+    def batches(
+        self,
+        split: Split,
+        batch_size: int | None = None,
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        synthetic: bool = False,
+    ) -> Iterator[Batch]:
+        """Return the batches as submissions see them: endless for `train`, else one pass.
+
+        In a pass, `weights` is 0 on the rows that fill up the last batch.
+        """
+        if self.evaluator is not None:
+            self._build_input_queue()
+        if split not in get_args(Split):
+            raise unknown("split", split, get_args(Split))
+        size = self.facts.batch_size if batch_size is None else batch_size
+        if type(size) is not int or size < 1:
+            raise UsageError(f"The batch size cannot be {size!r}. Give a positive integer.")
+        dataset, folder = self.facts.dataset, Path(data_dir or default_data_dir()).expanduser()
+        source = dataset.synthetic() if synthetic else dataset.open(folder)
+        if not source.examples(split):
+            raise UsageError(f"{self.facts.name} has no {split} split here. Choose another.")
+        self.attach_data(source)
+        if split == "train":
+            made: Iterator[Batch] = (
+                source.train_batch(seed, i, Share(size)) for i in itertools.count()
+            )
+        else:
+            made = source.eval_batches(split, seed, Share(size))
+        return (self.finish_batch(each_array(self._on_device, for_device(batch))) for batch in made)
+
+    @abc.abstractmethod
+    def _on_device(self, array: Any) -> Any:
+        """Return a copy of a NumPy array as the framework's own."""
 
     def finish_batch(self, batch: Batch) -> Batch:
         """Turn a batch that has just reached the device into the one that submissions see."""

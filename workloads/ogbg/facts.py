@@ -69,6 +69,7 @@ FACTS = Facts(
     shrink=_shrink,
     differences=_DIFFERENCES,
     dropout_rate=0.1,
+    divisible=False,
     kernels=Kernels(compile_loss=True),
     reference_step_s={"jax": 0.220, "pytorch": 0.238},
     attributes=vars(GraphNetwork()),

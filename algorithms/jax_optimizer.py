@@ -1,0 +1,36 @@
+"""The built-in step around an optimizer of Optax's kind."""
+
+from typing import Any
+
+import optax
+
+from algoray.algorithms.algorithm import Coefficients
+from algoray.algorithms.jax_step import BaseStep
+from algoray.algorithms.optimizer import ALGORITHM, checked_arguments
+from algoray.trainers import sharding
+
+
+class Step(BaseStep):
+    def __init__(self, make: Any) -> None:
+        super().__init__(ALGORITHM)
+        self._make = make
+
+    def init_optimizer_state(
+        self, workload: Any, params: Any, model_state: Any, hyperparameters: Any, rng: Any
+    ) -> Any:
+        self._begin(workload, hyperparameters)
+        self._rate_name, self._peak, self._arguments = checked_arguments(
+            self._make, hyperparameters
+        )
+        return sharding.init(self._optimizer(1.0).init, params)
+
+    def _optimizer(self, share: Any) -> Any:
+        """Return it at this share of the peak rate: a number, so that it needs no schedules."""
+        made = self._make(**self._arguments, **{self._rate_name: self._peak * share})
+        return optax.with_extra_args_support(made)
+
+    def _update(self, c: Coefficients, state: Any, batch: Any, rng: Any) -> Any:
+        slots, params, model_state = state
+        loss, model_state, grads = self._gradients(params, batch, model_state, rng)
+        updates, slots = self._optimizer(c["share"]).update(grads, slots, params, value=loss)
+        return (slots, optax.apply_updates(params, updates), model_state), loss

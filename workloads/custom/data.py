@@ -1,0 +1,86 @@
+"""The arrays of a workload of the user's own, checked."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algoray.datasets.rows import ArraySource
+from algoray.runner.data import STORED_SPLITS, Source, Split
+from algoray.runner.errors import UsageError
+from algoray.workloads.custom.loading import Origin, users_code
+
+
+@dataclass(frozen=True)
+class CustomData:
+    origin: Origin
+
+    def open(self, data_dir: Path) -> Source:
+        definition = self.origin.definition
+        with users_code(f"The data function of {definition.name}"):
+            given = definition.data(data_dir)
+        if not isinstance(given, Mapping) or not (
+            {"train", "validation"} <= given.keys() <= set(STORED_SPLITS)
+        ):
+            found = (
+                f"the keys {list(given)}" if isinstance(given, Mapping) else type(given).__name__
+            )
+            raise UsageError(
+                f"The data function of {definition.name} returned {found}. Return a dict with "
+                "train, validation and perhaps test."
+            )
+        splits: dict[Split, dict[str, NDArray[Any]]] = {
+            split: _arrays(f"The {split} split of {definition.name}", given[split])
+            for split in STORED_SPLITS
+            if split in given
+        }
+        digest = hashlib.sha256(self.origin.sha256.encode())
+        for arrays in splits.values():
+            for array in arrays.values():
+                digest.update(array.data)
+            if definition.loss == "cross_entropy":
+                _require_classes(definition.name, arrays["targets"])
+        source = ArraySource(splits, eval_train=len(splits["validation"]["inputs"]))
+        source.fingerprint = digest.hexdigest()[:16]
+        source.departures = [f"workload: your own, with the code {self.origin.sha256[:12]}"]
+        return source
+
+    def synthetic(self) -> Source:
+        name = self.origin.definition.name
+        raise UsageError(f"{name} has no generated data. Leave --synthetic out.")
+
+
+def _arrays(what: str, pair: Any) -> dict[str, NDArray[Any]]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise UsageError(f"{what} is a {type(pair).__name__}. Give the pair (inputs, targets).")
+    arrays = {}
+    for key, values in zip(("inputs", "targets"), pair, strict=True):
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+            raise UsageError(
+                f"{what} has {key} of the type {array.dtype} and the shape {array.shape}. Give "
+                "an array of numbers with a row for each example."
+            )
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise UsageError(f"{what} has {key} that are NaN or infinite. Remove or replace them.")
+        # Both frameworks then compute on the same values.
+        narrow = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name, array.dtype)
+        arrays[key] = np.ascontiguousarray(array, narrow)
+    if len(arrays["inputs"]) != len(arrays["targets"]):
+        raise UsageError(
+            f"{what} has {len(arrays['inputs']):,} inputs and {len(arrays['targets']):,} targets. "
+            "Give as many of each."
+        )
+    return arrays
+
+
+def _require_classes(name: str, targets: NDArray[Any]) -> None:
+    if targets.dtype.kind not in "iu" or targets.min() < 0:
+        raise UsageError(
+            f"The targets of {name} are {targets.dtype} from {targets.min()}. Give cross_entropy "
+            "integer classes counted from 0, or choose another loss."
+        )

@@ -1,0 +1,80 @@
+"""A workload of the user's own in JAX."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from algoray.runner import spec
+from algoray.runner.data import Batch, Share
+from algoray.workloads.common.jax_classifier import cross_entropy, summed_loss
+from algoray.workloads.common.jax_workload import JaxWorkload
+from algoray.workloads.common.parameter_types import flax_type
+from algoray.workloads.common.workload import Pass
+from algoray.workloads.custom.common import CustomBase, type_or_plain
+from algoray.workloads.custom.definition import accepted, for_each_example
+from algoray.workloads.custom.loading import Origin
+
+
+class Workload(CustomBase, JaxWorkload[Origin]):
+    @functools.cached_property
+    def _module(self) -> Any:
+        return self.maker("jax_model")()
+
+    def _switches(self, how: Pass) -> dict[str, Any]:
+        rate = how.dropout_rate if how.train else 0.0
+        return accepted(self._module.__call__, train=how.train, dropout_rate=rate)
+
+    def init(self, rng: jax.Array) -> tuple[Any, Any]:
+        inputs = self.source.train_batch(0, 0, Share(1))["inputs"]
+        made = self._module.init(rng, jnp.asarray(inputs), **self._switches(Pass()))
+        # Flax keeps the order in which the layers were made, which JAX's trees lose.
+        self.output_key = list(made["params"])[-1]
+        return made["params"], {key: made[key] for key in made if key != "params"} or None
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key in self.param_shapes and param_key == self.output_key
+
+    @functools.cached_property
+    def model_params_types(self) -> spec.ParameterTypeTree:
+        def kind(path: Any, _: Any) -> spec.ParameterType:
+            return type_or_plain(flax_type, [key.key for key in path])
+
+        return dict(jax.tree.map_with_path(kind, self.param_shapes))
+
+    def forward(
+        self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
+    ) -> tuple[Any, Any]:
+        outputs, updated = self._module.apply(
+            {"params": params, **(model_state or {})},
+            batch["inputs"],
+            **self._switches(how),
+            rngs={"dropout": how.rng} if how.train else None,
+            mutable=list(model_state or ()),
+        )
+        moves = model_state and how.train and how.update_batch_norm
+        return outputs, updated if moves else model_state
+
+    def loss_fn(
+        self,
+        label_batch: Any,
+        logits_batch: Any,
+        mask_batch: Any = None,
+        label_smoothing: Any = 0.0,
+    ) -> dict[str, Any]:
+        if (own := self.facts.model.definition).loss != "cross_entropy":
+            return summed_loss(own.own_losses(logits_batch, label_batch), mask_batch)
+        if label_batch.shape != logits_batch.shape[:-1]:
+            # Or labels with a last axis of 1 would be taken for probabilities.
+            raise ValueError(
+                f"Targets {label_batch.shape} do not fit outputs {logits_batch.shape}."
+            )
+        losses = cross_entropy(label_batch, logits_batch, label_smoothing)
+        return summed_loss(for_each_example("loss", losses, len(losses)), mask_batch)
+
+    def predict(self, params: Any, model_state: Any, batch: Batch) -> dict[str, Any]:
+        outputs, targets = self.forward(params, batch, model_state, Pass())[0], batch["targets"]
+        losses = self.loss_fn(targets, outputs)["per_example"]
+        return self.facts.model.definition.figures(outputs, targets, losses)

@@ -1,0 +1,68 @@
+"""A workload of the user's own in PyTorch."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from algoray.runner import spec
+from algoray.runner.data import Batch
+from algoray.trainers import torch_sharding
+from algoray.workloads.common.parameter_types import pytorch_type
+from algoray.workloads.common.torch_classifier import summed_loss
+from algoray.workloads.common.torch_layers import update_batch_norm_fn
+from algoray.workloads.common.torch_workload import TorchWorkload
+from algoray.workloads.common.workload import Pass
+from algoray.workloads.custom.common import CustomBase, type_or_plain
+from algoray.workloads.custom.definition import accepted, for_each_example
+from algoray.workloads.custom.loading import Origin
+
+
+class Workload(CustomBase, TorchWorkload[Origin]):
+    def build(self) -> nn.Module:
+        model: nn.Module = self.maker("torch_model")()
+        self._takes_rate = bool(accepted(model.forward, dropout_rate=0))
+        self._has_statistics = any(hasattr(module, "running_mean") for module in model.modules())
+        return model
+
+    @functools.cached_property
+    def model_params_types(self) -> spec.ParameterTypeTree:
+        return {name: type_or_plain(pytorch_type, name) for name in self.param_shapes}
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key.rpartition(".")[0] == list(self.param_shapes)[-1].rpartition(".")[0]
+
+    def finish_batch(self, batch: Batch) -> Batch:
+        return {k: v.long() if v.dtype == torch.int32 else v for k, v in batch.items()}
+
+    def forward(self, model: nn.Module, batch: Mapping[str, Any], how: Pass) -> Any:
+        if how.train and self._has_statistics:
+            for module in torch_sharding.bare(model).modules():
+                update_batch_norm_fn(module, how.update_batch_norm)
+        rate = {"dropout_rate": how.dropout_rate if how.train else 0.0} if self._takes_rate else {}
+        return model(batch["inputs"], **rate)
+
+    def loss_fn(
+        self,
+        label_batch: Any,
+        logits_batch: Any,
+        mask_batch: Any = None,
+        label_smoothing: Any = 0.0,
+    ) -> dict[str, Any]:
+        if (own := self.facts.model.definition).loss != "cross_entropy":
+            return summed_loss(own.own_losses(logits_batch, label_batch), mask_batch)
+        losses = functional.cross_entropy(
+            logits_batch.movedim(-1, 1),
+            label_batch.long(),
+            reduction="none",
+            label_smoothing=label_smoothing,
+        )
+        return summed_loss(for_each_example("loss", losses, len(losses)), mask_batch)
+
+    def predict(self, params: Any, model_state: Any, batch: Batch) -> dict[str, Any]:
+        outputs, targets = self.eval_logits(params, batch), batch["targets"]
+        losses = self.loss_fn(targets, outputs)["per_example"]
+        return self.facts.model.definition.figures(outputs, targets, losses)
