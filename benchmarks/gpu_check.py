@@ -1,4 +1,6 @@
-"""Checks algoray on one CUDA card, with or without Ray: parity, speed, memory, kill and resume.
+"""Checks algoray on a machine's CUDA cards: parity, speed, memory, kill and resume.
+
+One card needs no Ray. Several are all used at once, in the layout that `algoray run` gives them.
 
 Each part adds its figures to one JSON file, beside which the table for the docs is written.
 """
@@ -34,11 +36,21 @@ class Failed(Exception):
 
 
 class Check:
-    def __init__(self, tiny: bool) -> None:
-        self._tiny = tiny
-        self._common = ["--synthetic", "--in-process", "--device", "cpu" if tiny else "gpu"]
+    def __init__(self, tiny: bool, cards: int) -> None:
+        self._tiny, self._cards = tiny, cards
+        self._common = ["--synthetic", "--device", "cpu" if tiny else "gpu"]
         self._common += ["--size", "tiny"] * tiny
         self._deadline = time.monotonic() + LIMIT_S
+
+    def _on_all_cards(self, framework: str, rows: int) -> list[str]:
+        """Return the flags that give each card so many rows of a batch."""
+        if self._cards == 1:
+            where = ["--in-process"]
+        elif framework == "jax":
+            where = ["--workers", "1", "--devices-per-worker", str(self._cards)]
+        else:
+            where = ["--workers", str(self._cards)]
+        return [*self._common, *where, "--batch-size", str(rows * self._cards)]
 
     def _python(self, *arguments: str, **variables: str) -> str:
         try:
@@ -67,14 +79,13 @@ class Check:
         return {"summary": self._python("pytest", "-q", *selection, **exact).splitlines()[-1]}
 
     def steps(self, workload: str, framework: str) -> dict[str, Any]:
-        """Time one card's share of the official batch."""
-        facts, figures = find_facts(workload), {}
+        """Time steps in which each card has an official GPU's share of the batch."""
+        facts, figures = find_facts(workload, "tiny" if self._tiny else "full"), {}
         flags = ["--steps", "3" if self._tiny else "30", "--warm-up", "3", "--seconds", "20"]
-        if not self._tiny:
-            flags += ["--workers", "1", "--batch-size", str(facts.batch_size // OFFICIAL_GPUS)]
+        flags += self._on_all_cards(framework, facts.batch_size // OFFICIAL_GPUS)
         for precision in ("tf32", "float32"):
             asked = workload, "--framework", framework, "--precision", precision, "--json"
-            printed = self._python("algoray", "bench", "step", *asked, *flags, *self._common)
+            printed = self._python("algoray", "bench", "step", *asked, *flags)
             (figures[precision],) = json.loads(printed)["steps"]
         return figures
 
@@ -82,7 +93,8 @@ class Check:
         figures = {}
         for framework in FRAMEWORKS:
             with tempfile.TemporaryDirectory() as out:
-                run = ["algoray", "run", "digits", "--framework", framework, *self._common]
+                run = ["algoray", "run", "digits", "--framework", framework]
+                run += self._on_all_cards(framework, 64)
                 run += [
                     "--seed",
                     "0",
@@ -127,7 +139,7 @@ class Check:
 def table(found: dict[str, Any]) -> str:
     parts = found["parts"]
     lines = [
-        f"On {found['device']}, with a quarter of the official batch:\n",
+        f"On {found['device']}, with a quarter of the official batch on each:\n",
         "| workload | framework | TF32, ms | float32, ms | peak GB | PyTorch / JAX |",
         "| --- | --- | --- | --- | --- | --- |",
     ]
@@ -154,21 +166,24 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"))
     parser.add_argument("--tiny", action="store_true", help="on the CPU, at the tiny size")
+    parser.add_argument("--cards", type=int, help="default: all, or one with --tiny")
     options = parser.parse_args()
     if not all(any(name in part for part in PARTS) for name in options.parts):
         parser.error(f"choose parts from {', '.join(PARTS)}")
     if not (gpus := ["a CPU, at the tiny size"] if options.tiny else local_gpus()):
         parser.error("nvidia-smi finds no GPU here; --tiny tries the check itself on the CPU")
-    found = {"device": gpus[0], "versions": versions("jax") | versions("pytorch"), "parts": {}}
+    cards = options.cards or len(gpus)
+    device = f"{cards} x {gpus[0]}" if cards > 1 else gpus[0]
+    found = {"device": device, "versions": versions("jax") | versions("pytorch"), "parts": {}}
     if (
         options.out.exists()
-        and (earlier := json.loads(options.out.read_text()))["device"] == gpus[0]
+        and (earlier := json.loads(options.out.read_text()))["device"] == device
     ):
         found["parts"] = earlier["parts"]
     options.out.parent.mkdir(parents=True, exist_ok=True)
     chosen = [part for part in PARTS if any(name in part for name in options.parts or [""])]
     for part in chosen:
-        figures = found["parts"][part] = Check(options.tiny).run(part)
+        figures = found["parts"][part] = Check(options.tiny, cards).run(part)
         print(f"{part}: {figures.get('failed', 'done')}", file=sys.stderr)
         options.out.write_text(json.dumps(found, indent=2))
         options.out.with_suffix(".md").write_text(table(found))

@@ -1,5 +1,7 @@
 """What must hold for every workload, at the tiny size on generated data."""
 
+import math
+
 import pytest
 
 from algoray.workloads.registry import base_names, find_facts
@@ -49,3 +51,13 @@ def test_pmap_era_submission_runs_on_two_devices(workload, tmp_path):
     options = {**TINY, **steps(2), "submission": submission, "devices_per_worker": 2}
     result = train(workload, "jax", tmp_path, **options)
     assert (result.steps, result.ended_by) == (2, "max_steps")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+@pytest.mark.parametrize("workload", base_names())
+def test_a_tiny_trial_trains_and_evaluates(workload, framework, tmp_path):
+    options = {**TINY, **steps(2), "keep_checkpoints": 0, "hparams": {"warmup_factor": 0.0}}
+    result = train(workload, framework, tmp_path, loader_workers=0, **options)
+    assert (result.steps, result.ended_by) == (2, "max_steps")
+    assert math.isfinite(result.metrics[f"validation/{find_facts(workload).target.metric}"])
