@@ -14,6 +14,7 @@ from algoray.scoring.csv_files import CLOCKS, Floats, Table, column_name, read_t
 from algoray.scoring.measurements import Curve, curve_of, metric_column
 
 _MOST_BYTES = 1 << 20
+_EMPTY_START = re.compile(rb"\n[\n, ]")
 _PLAIN_HEADER = re.compile(rb"[\w/]+(,[\w/]+)+")
 
 
@@ -29,8 +30,8 @@ class BulkReader:
         for path in paths:
             with suppress(OSError), path.open("rb") as file:
                 header, body = file.readline(1 << 16).removesuffix(b"\n"), file.read(_MOST_BYTES)
-                # A row that starts with an empty cell may be one of a spreadsheet's empty rows.
-                plain = b"\r" not in body and b"\n," not in body and not body.startswith(b",")
+                # Empty rows, which a spreadsheet may fill with commas, are no evaluations.
+                plain = b"\r" not in body and not _EMPTY_START.search(b"\n" + body)
                 if plain and body.endswith(b"\n") and len(body) < _MOST_BYTES:
                     bodies[header][path] = body
         for header, files in bodies.items():

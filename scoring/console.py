@@ -36,7 +36,7 @@ def print_scoreboard(board: Scoreboard) -> None:
         show(each(lambda row, name: _lower_bound(board, row, name)), rows)
     if workloads := board.compared_by_metric:
         own = [row for row in rows if "published" not in row.marks]
-        console.print(tables.METRIC_LEGEND, soft_wrap=True)
+        console.print(tables.metric_legend(board), soft_wrap=True)
         titles = {name: f"{name}: {tables.metric_name(board, name)}" for name in workloads}
         show({title: [_metric(row, name) for row in own] for name, title in titles.items()}, own)
     console.print(_ranking(board, rows))

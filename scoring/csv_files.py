@@ -1,6 +1,7 @@
 """Reading a CSV file of measurements, as a runner wrote it or a spreadsheet saved it again."""
 
 import csv
+import functools
 import io
 import itertools
 import math
@@ -24,24 +25,25 @@ RUNNER_COLUMN = re.compile(
     r"score|global_step|total_duration|preemption_count|(accumulated|raw)_\w+_time"
     r"|(train|validation|test)/.+"
 )
-_BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-", "--", "\u2013", "\u2014"}
+# Windows-1252's dashes and its space between thousands arrive as U+FFFD.
+_BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-", "--", "\u2013", "\u2014", "\ufffd"}
 _HEADER_WITHIN_LINES = 20
 # A large file is never held as cells, which take ten times the room of its text.
 _CELLS_AT_ONCE = 200_000
-_BLOCK = re.compile(r"[\s\S]{1,1000000}[^\r\n]*\r?\n?")
+_BLOCK = re.compile(r".{1,4096}[^\r\n]*\r?\n?", re.DOTALL)
 _OTHER = {".": ",", ",": "."}
 # 1.200 may be one and a fifth, or twelve hundred.
 _EITHER = r"[1-9]\d{0,2}[.,]\d{3}$"
 _SIGN = r"(?m)^[-+\u2212]?"
 _PROOF = {
     mark: re.compile(
-        rf"{_SIGN}(?:(?!{_EITHER})(?:\d+[{other}' \u00a0\u202f])*\d*[{mark}]\d+(?:[eE][-+]?\d+)?"
+        rf"{_SIGN}(?:(?!{_EITHER})(?:\d+[{other}' \u00a0\u202f\ufffd])*\d*[{mark}]\d+(?:[eE][-+]?\d+)?"
         rf"|[1-9]\d{{0,2}}(?:[{other}]\d{{3}}){{2,}})$"
     )
     for mark, other in _OTHER.items()
 }
 _GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{other}'\s]\d{{3}})+(?:[{mark}]\d*)?")
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{other}'\s\ufffd]\d{{3}})+(?:[{mark}]\d*)?")
     for mark, other in _OTHER.items()
 }
 
@@ -59,6 +61,7 @@ class Table:
     oddities: tuple[str, ...] = ()
 
 
+@functools.lru_cache(1024)
 def column_name(cell: str) -> str:
     """Return a runner's column under its usual name, and any other as it is.
 
@@ -83,8 +86,6 @@ def read_table(path: Path, needed: Sequence[str] = (), more: Sequence[str] | Non
         return _parse(text, needed, more)
     except OSError as error:
         raise UnreadableError(f"it cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise UnreadableError("it is not text; save it as UTF-8 CSV") from None
     except MemoryError:
         raise UnreadableError("it does not fit in the memory that is left") from None
 
@@ -202,7 +203,7 @@ def _number(line: int, cell: str, column: str, mark: str) -> float:
     if text.lower() in _BLANKS:
         return math.nan
     if _GROUPED[mark].fullmatch(text):
-        text = re.sub(rf"[{_OTHER[mark]}'\s]", "", text)
+        text = re.sub(rf"[{_OTHER[mark]}'\s\ufffd]", "", text)
     try:
         if _OTHER[mark] not in text:
             return float(text.replace(mark, "."))

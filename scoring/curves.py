@@ -173,7 +173,7 @@ def _show_target(axes: Axes, curves: list[Floats], target: Target) -> None:
     if max(map(len, gaps)) > 8:
         typical = float(np.median([np.quantile(gap, 0.85) for gap in nearest]))
         worst = min(worst, best + 1.4 * (max(typical, float(nearest[-1].min())) - best))
-    if best < 2 * (worst - best):  # A target that is far off would flatten the curves too.
+    if best < 0.5 * (worst - best):  # A target that is far off would flatten the curves too.
         best, worst = min(best, 0.0), max(worst, 0.0)
     axes.axhline(target.value, **_TARGET_LINE)
     if worst > best:

@@ -12,7 +12,7 @@ from algoray.scoring.json_files import read_object
 from algoray.scoring.layout import Listing, Place, Skipped, list_results, nothing_found
 from algoray.scoring.measurements import read_curve
 from algoray.scoring.records import CurveReader, read_trial
-from algoray.scoring.trial import Trial
+from algoray.scoring.trial import Conditions, Trial
 from algoray.scoring.versions import BASE_OF, TARGETS
 
 _MOST_TRIALS = 10_000
@@ -89,7 +89,13 @@ def _planned(sweep: Place, record: dict[str, Any]) -> Iterator[Trial]:
     for study, number in itertools.product(range(studies), range(1, trials + 1)):
         folder = workload.parents[1] / f"study_{study}" / workload.name / f"trial_{number}"
         place = Place.of(sweep.submission, f"study_{study}", folder)
-        yield Trial(**vars(place), target=TARGETS.get(place.workload), status="waiting")
+        yield Trial(
+            **vars(place),
+            target=TARGETS.get(place.workload),
+            status="waiting",
+            budget_s=float(record.get("budget_s") or 0) or None,
+            conditions=Conditions(time_scale=float(record.get("time_scale") or 0) or None),
+        )
 
 
 def _complete_bare_records(trials: list[Trial]) -> None:

@@ -79,7 +79,7 @@ def write_report(
         tuned=list(filter(_is_tuned, board.own)),
         by_metric=by_metric,
         in_order=tables.in_order(board),
-        metric_legend=tables.METRIC_LEGEND,
+        metric_legend=tables.metric_legend(board),
         marks_legend=tables.marks_legend(board),
         x_axis=first,
         skipped=board.group.skipped_by_reason(),

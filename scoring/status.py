@@ -16,10 +16,11 @@ _ORDER = ("running", "unfinished", "waiting")
 
 def status_of(found: Found) -> dict[str, Any]:
     """Return what `algoray status --json` prints; times left are upper limits, in wall time."""
-    paces = {}
+    paces: dict[tuple[str, str], tuple[float, float]] = {}
     for trial in found.trials:
         if pace := _wall_per_clock_s(trial):
-            paces[trial.submission, trial.workload] = pace, _budget_s(trial)
+            # Waiting trials come last, and know least.
+            paces.setdefault((trial.submission, trial.workload), (pace, _budget_s(trial)))
     ordered = sorted(found.trials, key=_place)
     rows = [
         _row(trial, *paces.get((trial.submission, trial.workload), (0, 0))) for trial in ordered
@@ -55,7 +56,8 @@ def _wall_per_clock_s(trial: Trial) -> float | None:
         return 1 / trial.conditions.time_scale
     if (live := trial.live) and live.budget_s > live.clock_s and not live.max_steps:
         return live.time_left_s / (live.budget_s - live.clock_s)
-    return 1.0 if trial.conditions.clock == "raw" else None
+    waits_unscaled = trial.status == "waiting" and trial.budget_s and not trial.conditions.clock
+    return 1.0 if trial.conditions.clock == "raw" or waits_unscaled else None
 
 
 def _row(trial: Trial, pace: float, usual_budget_s: float) -> dict[str, Any]:

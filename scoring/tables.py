@@ -120,16 +120,20 @@ def _cells(board: Scoreboard) -> tuple[list[list[str]], list[str]]:
                 for seeds in [row.seeds.get(name)]
             ]
     if by_metric:
-        legend.append(METRIC_LEGEND)
+        legend.append(metric_legend(board))
     legend += marks_legend(board)
     legend += [f"{r.name} may score too low." for r in rows if "may be too low" in r.marks]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))], legend
 
 
-METRIC_LEGEND = (
-    "Best validation values are the mean ± the standard deviation over seeds, whose number is in "
-    "brackets."
-)
+def metric_legend(board: Scoreboard) -> str:
+    """Return what the best validation values mean."""
+    seeds = (r.seeds[w] for w in board.compared_by_metric for r in board.own if w in r.seeds)
+    stopped = any(trial.ended_by == "target" for found in seeds for trial in found.trials)
+    return (
+        "Best validation values are the mean ± the standard deviation over seeds, whose number is "
+        "in brackets."
+    ) + " Some trials stopped at the target, and might have improved further." * stopped
 
 
 def cell_marks(row: Standing, workload: str) -> str:

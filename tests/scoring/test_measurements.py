@@ -28,6 +28,7 @@ def read(tmp_path, content):
         PLAIN.replace(",\n", "\n"),
         PLAIN.replace(",,", ",#N/A,"),
         PLAIN.upper(),
+        PLAIN.replace(",,", ",\u2013,").replace("1234", "1\u00a0234").encode("cp1252"),
         PLAIN.replace("1234.5", '"1,234.5"').replace("2000.25", '"2,000.25"'),
         PLAIN.replace(",", ";").replace(".", ",").replace("2000,25", "2.000,25"),
         PLAIN.replace(",", ";").replace(";7", ";0,1"),
