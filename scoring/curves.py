@@ -93,6 +93,7 @@ def _grid(panels: int, entries: list[tuple[str, Artist]]) -> tuple[Figure, list[
 
 
 def _draw(axes: Axes, drawn: list[_Lines], key: str, unit: float = 1.0) -> None:
+    look: dict[str, Any]
     for lines in drawn:
         pen, gid = lines.pen, f"{lines.pen.key}-{key}"
         for number, (x, y) in enumerate(lines.faint):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from algoray.runner.errors import UsageError
@@ -80,7 +80,7 @@ def list_results(root: Path) -> Listing:
     listing, children = Listing(root), _subfolders(root)
     whole = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps its own name)
     if _TRIAL.match(whole.name) and len(whole.parts) > 3 and _is_workload(whole.parent):
-        listing.trials.append(Place.of(*whole.parts[-4:-2], folder=whole))  # type: ignore[misc]
+        listing.trials.append(Place.of(whole.parts[-4], whole.parts[-3], whole))
     elif any(map(_is_workload, children)) or any(
         child.name.lower().startswith("study") and any(map(_is_workload, _subfolders(child)))
         for child in children
@@ -164,7 +164,7 @@ def _list_submission(folder: Path, name: str, listing: Listing) -> None:
             )
             if nested and study == "study_0" and _is_swept(workload):
                 place = Place.of(name, study, workload / "sweep")
-                listing.sweeps.append(Place(**vars(place) | {"folder": workload / _SWEEP}))
+                listing.sweeps.append(replace(place, folder=workload / _SWEEP))
             elif not trials:
                 skipped.append(Skipped(workload, "no trial folder"))
             listing.trials += [Place.of(name, study, trial) for trial in trials]

@@ -114,5 +114,5 @@ def _complete_bare_records(trials: list[Trial]) -> None:
             trial.ruleset, trial.budget_s = sibling.ruleset, trial.budget_s or sibling.budget_s
         elif not trial.target and trial.stand_in == sibling.stand_in:
             trial.target = sibling.target
-        if trial.status in ("running", "unfinished"):
+        if trial.status in ("running", "unfinished", "failed"):
             trial.batch_size = trial.batch_size or sibling.batch_size
