@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-release lint gpu-check
+.PHONY: setup demo test test-slow test-release test-oldest-ray lint gpu-check
 
 setup: .venv/installed
 
@@ -21,6 +21,13 @@ test-slow: setup
 
 test-release: setup
 	$(BIN)/pytest -m release
+	$(MAKE) test-oldest-ray
+
+# The oldest Ray that is supported, in front of the one that is installed.
+OLDEST_RAY := $(CURDIR)/.venv/ray-2.59
+test-oldest-ray: setup
+	test -d $(OLDEST_RAY) || $(BIN)/pip install --quiet --no-deps --target $(OLDEST_RAY) 'ray==2.59.*'
+	PYTHONPATH=$(OLDEST_RAY):$(CURDIR) $(BIN)/pytest -m "not release" tests/cluster
 
 lint: setup
 	$(BIN)/ruff check .

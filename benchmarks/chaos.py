@@ -1,6 +1,7 @@
-"""Kills a sweep's processes at seeded random moments, and checks that nothing was lost.
+"""Does to a sweep what machines, schedulers and users do, and checks that nothing was lost.
 
-The sweep's trials must end with the weights and the rows of an undisturbed one.
+The faults come at seeded random moments. The sweep's trials must end with the weights and the rows
+of an undisturbed one.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import collections
 import contextlib
 import csv
 import json
+import os
 import random
 import subprocess
 import sys
@@ -17,122 +19,189 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from local_s3 import LocalS3
 
 from algoray.algorithms.starter import write_starter
+from algoray.runner.system import storage
 
-# Steps are slow while the file `slow` exists, so that the sweep outlasts the kills.
+# Steps are slow while the file exists, so that the sweep outlasts the faults.
 SLOWING = """
-
-import pathlib, time
+import os, time
 _draw = data_selection
 
 def data_selection(*arguments):
-    time.sleep(0.25 * pathlib.Path(__file__).with_name("slow").exists())
+    time.sleep(0.1 * os.path.exists(os.environ["CHAOS_SLOW"]))
     return _draw(*arguments)
 """
-# Whom to kill, by a word in its command line, and how often compared with the others.
-VICTIMS = {"RayTrainWorker": 6, "_Controller": 1, "raylet/raylet": 1, "driver": 2}
+# An edit that would show in the weights, if it ever ran.
+EDIT = (
+    "\n_drawn = data_selection\ndata_selection = lambda *given: _drawn(*given) and _drawn(*given)\n"
+)
+# Each fault, and how often it comes compared with the others. Ray's processes go by a word in
+# their command line.
+RAY_FAULTS = {"RayTrainWorker": 6, "TrainController": 1, "MemoryMailbox": 1, "raylet/raylet": 1}
+FAULTS = {"driver": 2, "SIGTERM to all": 2, "deleted trial": 1, "code edit": 1}
+TRIALS = [f"study_{study}/digits_%s/trial_{trial}" for study in (0, 1) for trial in (1, 2)]
 
 
-def command(folder: Path, out: str, options: Any) -> list[str]:
-    # With so short a period every step is evaluated, so the rows do not depend on speed.
-    flags = (
-        f"sweep digits --ruleset external --studies 2 --trials 2 --max-steps {options.steps} "
-        "--eval-period 1e-6 --budget 9999 --no-stop-at-target --max-restarts 99 --device cpu "
-        f"--seed {options.seed} --resume"
-    )
-    places = ["--submission", str(folder / "mine"), "--out", str(folder / out)]
-    return [sys.executable, "-m", "algoray", *flags.split(), *places]
+class Sweep:
+    def __init__(self, folder: Path, out: str, options: Any, log: Any) -> None:
+        self._folder, self._options, self._log = folder, options, log
+        self._out, self._file = out, folder / "mine/submission.py"
+        self._code = self._file.read_text()
+        self.trials = [
+            storage.join(out, "mine", *(t % options.framework).split("/")) for t in TRIALS
+        ]
+        self.driver: subprocess.Popen[bytes] | None = None
 
+    def start(self) -> subprocess.Popen[bytes]:
+        options = self._options
+        flags = (
+            f"sweep digits --ruleset external --studies 2 --trials 2 --max-steps {options.steps} "
+            "--eval-every-steps 7 --checkpoint-every 0.5 --budget 9999 --no-stop-at-target "
+            f"--max-restarts 99 --device cpu --seed {options.seed} --resume --submission mine"
+        ).split()
+        flags += ["--in-process"] * options.in_process + ["--stored-code"] * self._edited()
+        command = [sys.executable, "-m", "algoray", *flags, "--out", self._out]
+        self.driver = subprocess.Popen(
+            command, cwd=self._folder, stdout=self._log, stderr=self._log
+        )
+        return self.driver
 
-def records(out: Path) -> dict[str, Any]:
-    found = {}
-    for path in sorted(out.glob("*/*/*/trial_*/result.json")):
-        with path.with_name("measurements.csv").open() as file:
-            kept = ("global_step", "loss", "validation/loss")
-            rows = [tuple(row[name] for name in kept) for row in csv.DictReader(file)]
-        found[str(path.parent.relative_to(out))] = json.loads(path.read_text()), rows
-    return found
+    def _edited(self) -> bool:
+        return self._file.read_text() != self._code
 
+    def _having(self, name: str) -> list[str]:
+        def has(trial: str) -> bool:
+            with storage.opened(trial) as store:
+                return name in store.names()
 
-def kill_one(driver: subprocess.Popen[bytes], kind: str, rng: random.Random) -> bool:
-    """Kill a process of that kind among the driver's own; say whether there was one."""
-    with contextlib.suppress(psutil.Error):
-        top = psutil.Process(driver.pid)
-        named = [p for p in top.children(recursive=True) if kind in " ".join(p.cmdline()[:1])]
-        if victims := [top] if kind == "driver" else named:
+        return list(filter(has, self.trials))
+
+    def strike(self, fault: str, rng: random.Random, s3: LocalS3 | None) -> bool:
+        """Bring the fault about, and say whether there was something to strike."""
+        assert self.driver
+        top = psutil.Process(self.driver.pid)
+        family = [top, *top.children(recursive=True)]
+        if fault == "storage outage":
+            assert s3
+            s3.__exit__()
+            time.sleep(rng.uniform(3, 20))
+            s3.__enter__()
+        elif fault == "code edit":
+            if not self._having("config.json"):
+                return False
+            self._file.write_text(self._code + EDIT)
+        elif fault in ("SIGTERM to all", "deleted trial"):
+            if fault == "deleted trial" and not self._having("config.json"):
+                return False
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            self.driver.wait()
+            if fault == "deleted trial":
+                self._file.write_text(self._code)  # The trial may hold the only stored copy.
+                with storage.opened(rng.choice(self._having("config.json"))) as store:
+                    store.remove("")
+        elif (
+            victims := [top]
+            if fault == "driver"
+            else [p for p in family if fault in " ".join(p.cmdline()[:1])]
+        ):
             rng.choice(victims).kill()
-            return True
-    return False
+        else:
+            return False
+        return True
+
+    def records(self) -> list[tuple[dict[str, Any], list[tuple[str, ...]]]]:
+        found = []
+        for trial in self.trials:
+            with storage.opened(trial) as store:
+                text = (store.read("measurements.csv") or b"").decode()
+                kept = ("global_step", "loss", "validation/loss")
+                rows = [
+                    tuple(row[name] for name in kept) for row in csv.DictReader(text.splitlines())
+                ]
+                found.append((json.loads(store.read("result.json") or b"{}"), rows))
+        return found
 
 
-def disturb(folder: Path, options: Any, log: Any) -> collections.Counter[str]:
-    rng, kills = random.Random(options.seed), collections.Counter[str]()
-    driver = None
-    try:
-        while kills.total() < options.kills:
-            kind = rng.choices(list(VICTIMS), list(VICTIMS.values()))[0]
-            due = time.monotonic() + rng.uniform(0, options.gap)
-            while time.monotonic() < due or not (driver and kill_one(driver, kind, rng)):
-                if driver and driver.poll() == 0:
-                    sys.exit("The sweep ended before the kills did. Raise --steps.")
-                if driver is None or driver.poll() is not None:
-                    driver = subprocess.Popen(
-                        command(folder, "chaos", options), stdout=log, stderr=log
-                    )
-                time.sleep(0.1)
-            kills[kind] += 1
-            print(f"kill {kills.total()}: {kind}", file=sys.stderr)
-        (folder / "mine/slow").unlink()
-        while driver and driver.wait():
-            kills["(final resumes)"] += 1
-            if kills["(final resumes)"] > 3:
-                sys.exit("The sweep keeps failing.")
-            driver = subprocess.Popen(command(folder, "chaos", options), stdout=log, stderr=log)
-    finally:
-        if driver:
-            driver.terminate()
-    return kills
+def disturb(sweep: Sweep, options: Any, s3: LocalS3 | None) -> collections.Counter[str]:
+    rng, struck = random.Random(options.seed), collections.Counter[str]()
+    weights = (
+        FAULTS | ({} if options.in_process else RAY_FAULTS) | ({"storage outage": 2} if s3 else {})
+    )
+    driver = sweep.start()
+    while struck.total() < options.faults:
+        (fault,) = rng.choices(list(weights), list(weights.values()))
+        due = time.monotonic() + rng.uniform(0, options.gap)
+        while True:
+            if driver.poll() == 0:
+                sys.exit("The sweep ended before the faults did. Raise --steps.")
+            driver = driver if driver.poll() is None else sweep.start()
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() > due and sweep.strike(fault, rng, s3):
+                    break
+            time.sleep(0.1)
+        struck[fault] += 1
+        print(f"fault {struck.total()}: {fault}", file=sys.stderr)
+    return struck
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--gap", type=float, default=25.0, help="most seconds between two kills")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--faults", "--kills", type=int, default=20)
+    parser.add_argument("--gap", type=float, default=25.0, help="most seconds between two faults")
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--framework", choices=["jax", "pytorch"], default="pytorch")
+    parser.add_argument(
+        "--bucket", action="store_true", help="results on a local S3 server (minio)"
+    )
+    parser.add_argument("--in-process", action="store_true", help="without Ray, and its faults")
     parser.add_argument("--log", default="/dev/null", help="a file for what the sweep prints")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, Path(options.log).open("w") as log:
-        folder = Path(name)
-        file, _ = write_starter(folder / "mine", options.framework)
+    with contextlib.ExitStack() as stack:
+        folder, log = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            stack.enter_context(Path(options.log).open("w")),
+        )
+        s3 = stack.enter_context(LocalS3(folder / ".s3")) if options.bucket else None
+        os.environ |= {"CHAOS_SLOW": str(slow := folder / ".slow"), **(s3.variables if s3 else {})}
+        (project := folder / "project").mkdir()
+        file, _ = write_starter(project / "mine", options.framework)
         file.write_text(file.read_text() + SLOWING)
-        subprocess.run(command(folder, "calm", options), stdout=log, stderr=log, check=True)
-        (folder / "mine/slow").touch()
+        alone = argparse.Namespace(**vars(options) | {"in_process": True})
+        calm = Sweep(project, str(folder / "calm"), alone, log)
+        chaos = Sweep(project, s3.uri if s3 else str(folder / "chaos"), options, log)
+        if calm.start().wait():
+            sys.exit("The undisturbed sweep failed.")
+        slow.touch()
         start = time.monotonic()
-        kills = disturb(folder, options, log)
-        calm, chaos = records(folder / "calm"), records(folder / "chaos")
-    intact = [
-        t
-        for t in calm
-        if t in chaos and chaos[t][0]["weights_digest"] == calm[t][0]["weights_digest"]
+        stack.callback(lambda: chaos.driver and chaos.driver.kill())
+        struck = disturb(chaos, options, s3)
+        slow.unlink()
+        # The command that the last fault met may still fail; the next one must not.
+        if chaos.driver and chaos.driver.wait() and chaos.start().wait():
+            sys.exit("The sweep keeps failing.")
+        pairs = list(zip(calm.records(), chaos.records(), strict=True))
+    counts = [
+        (collections.Counter(wanted), collections.Counter(found))
+        for (_, wanted), (_, found) in pairs
     ]
-    wrong_rows = 0
-    for trial, (_, rows) in calm.items():
-        wanted, found = map(collections.Counter, (rows, chaos.get(trial, (None, []))[1]))
-        wrong_rows += ((wanted - found) + (found - wanted)).total()
     figures = {
-        "kills": dict(kills),
-        "trials": len(calm),
-        "trials_lost": len(calm) - len(intact),
-        "rows": sum(len(rows) for _, rows in calm.values()),
-        "rows_lost_or_doubled": wrong_rows,
-        "preemptions": sum(result["preemption_count"] for result, _ in chaos.values()),
+        "faults": dict(struck),
+        "trials": len(pairs),
+        "trials_lost": sum(
+            a["weights_digest"] != b.get("weights_digest") for (a, _), (b, _) in pairs
+        ),
+        "rows": sum(wanted.total() for wanted, _ in counts),
+        "rows_lost_or_doubled": sum(((a - b) + (b - a)).total() for a, b in counts),
+        "preemptions": sum(result.get("preemption_count", 0) for _, (result, _) in pairs),
         "seconds": round(time.monotonic() - start),
     }
     print(json.dumps(figures, indent=2))
-    sys.exit(bool(figures["trials_lost"] or wrong_rows))
+    sys.exit(bool(figures["trials_lost"] or figures["rows_lost_or_doubled"]))
 
 
 if __name__ == "__main__":

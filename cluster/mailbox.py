@@ -3,6 +3,7 @@
 import pickle
 from typing import Any
 
+import cloudpickle
 import ray
 
 from algoray.runner.errors import WorkerLostError
@@ -26,7 +27,7 @@ class ActorMailbox:
 
     def send(self, address: str, message: Any) -> None:
         # As bytes, so that the actor need not import what the messages are made of.
-        _answer(self._actor.send.remote(address, pickle.dumps(message)))
+        _answer(self._actor.send.remote(address, cloudpickle.dumps(message)))
 
     def receive(self, address: str) -> list[Any]:
         return list(map(pickle.loads, _answer(self._actor.receive.remote(address))))

@@ -89,3 +89,17 @@ def _(global_step, **_):
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
+
+
+# It reaches the target at the step that its point names, so times are under the test's control.
+SCRIPTED = """
+def update_params(workload, hyperparameters, global_step, current_param_container, **_):
+    time.sleep(0.01)
+    if hyperparameters.steps < 0:
+        raise RuntimeError("a bad point")
+    if global_step == 0:
+        note(hyperparameters.steps)
+    right = global_step + 1 >= hyperparameters.steps
+    workload.predict = lambda _, __, b: {"accuracy": b["weights"] * right, "loss": b["weights"]}
+    return {}, current_param_container, None
+"""

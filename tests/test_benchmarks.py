@@ -35,7 +35,17 @@ def test_overhead_compares_both_frameworks_on_one_worker_and_two():
 
 @pytest.mark.release
 @pytest.mark.timeout(1800)
-def test_twenty_kills_lose_no_trial_and_no_row():
-    figures = benchmark("chaos", "")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--framework pytorch --faults 14 --seed 0",
+        "--framework jax --faults 10 --seed 1 --bucket",
+        "--framework pytorch --faults 26 --seed 2 --in-process --gap 8",
+        "--framework jax --faults 26 --seed 3 --in-process --gap 8",
+        "--framework pytorch --faults 24 --seed 4 --in-process --gap 10 --bucket",
+    ],
+)
+def test_a_hundred_faults_lose_no_trial_and_no_row(flags):
+    figures = benchmark("chaos", flags)
     assert (figures["trials_lost"], figures["rows_lost_or_doubled"]) == (0, 0)
     assert figures["preemptions"] > 0

@@ -1,5 +1,7 @@
+import ast
 import doctest
 import importlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -10,7 +12,11 @@ import algoray
 from tests.shared_files import ROOT
 
 FOLDERS = sorted(path.name for path in (ROOT / "algoray").iterdir() if path.is_symlink())
-FILES = [path for top in (*FOLDERS, "algoray/cli") for path in (ROOT / top).rglob("*.py")]
+FILES = [
+    path
+    for top in (*FOLDERS, "algoray/cli", "algoray/launch")
+    for path in (ROOT / top).rglob("*.py")
+]
 BLOCKING = """
 import importlib, sys
 
@@ -85,3 +91,40 @@ def test_every_public_name_exists():
 def test_docstring_examples_run(name):
     outcome = doctest.testmod(importlib.import_module(name))
     assert outcome.attempted and not outcome.failed
+
+
+def names_of_rays(tree):
+    """Yield each dotted name that the code imports from Ray, or reaches through such an import."""
+    known = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                name = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+                known[alias.asname or alias.name.partition(".")[0]] = (
+                    name if alias.asname or "." not in alias.name else alias.name.partition(".")[0]
+                )
+                yield name
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            yield f"{known.get(first, first)}.{rest}"
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def private_parts(path):
+    private = re.compile(r"ray(\.\w+)*\.(_(?!_version__)|experimental)")
+    return [name for name in names_of_rays(ast.parse(path.read_text())) if private.match(name)]
+
+
+def test_only_one_short_file_reaches_rays_private_parts():
+    internals = ROOT / "cluster/internals.py"
+    assert [path for path in FILES if private_parts(path)] == [internals]
+    assert len(internals.read_text().splitlines()) < 100
+
+
+def test_no_test_imports_another():
+    importing = re.compile(r"^\s*(from|import) tests[\w.]*[. ](import )?test_", re.MULTILINE)
+    assert not [
+        path for path in (ROOT / "tests").rglob("*.py") if importing.search(path.read_text())
+    ]

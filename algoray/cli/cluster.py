@@ -9,12 +9,13 @@ import cyclopts
 from algoray.runner.errors import UsageError
 
 app = cyclopts.App(name="cluster", help="Write the files that launch a cluster.")
+_IMAGE = ("Dockerfile", "Dockerfile.dockerignore")
 _FILES = {
-    "aws": ("aws.yaml", "Dockerfile"),
-    "gcp": ("gcp.yaml", "Dockerfile"),
-    "kuberay": ("rayjob.yaml", "Dockerfile"),
+    "aws": ("aws.yaml", *_IMAGE),
+    "gcp": ("gcp.yaml", *_IMAGE),
+    "kuberay": ("rayjob.yaml", *_IMAGE),
     "slurm": ("algoray.sbatch",),
-    "docker": ("Dockerfile",),
+    "docker": _IMAGE,
 }
 
 

@@ -89,7 +89,7 @@ def _connect(plan: Plan, store: storage.Store) -> Iterator[Launcher]:
         with launcher_for(plan.config, plan.entry, store.path / LOG) as launcher:
             yield launcher
     finally:
-        with suppress(OSError, AlgorayError):
+        with suppress(OSError, AlgorayError), storage.impatient():
             store.push(LOG)
 
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs one algoray command on a Ray cluster made of this job's nodes:
-#   sbatch algoray.sbatch sweep all --submission my_optimizer --resume
+# Runs `algoray run` or `algoray sweep` on a Ray cluster made of this job's nodes:
+#   sbatch algoray.sbatch sweep all --submission my_optimizer --time-scale auto
+# Before its time is up the job writes checkpoints and queues itself again, until the work is done.
 # algoray must be on the PATH, and --out and --data-dir on storage that all nodes share.
 #SBATCH --job-name=algoray
 #SBATCH --partition=CHANGE
@@ -9,31 +10,46 @@
 #SBATCH --gpus-per-node=a100:4
 #SBATCH --exclusive
 #SBATCH --time=48:00:00
-# Five minutes before the end, algoray is told to checkpoint.
-#SBATCH --signal=B:TERM@300
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off RAY_worker_niceness=0
+# There is no dashboard, which Ray Train would otherwise look for after each trial.
+export RAY_API_SERVER_ADDRESS=off://
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
+
+# A job that has been queued again carries on, and must not overwrite its own work.
+arguments=()
+for word; do
+  [[ ${SLURM_RESTART_COUNT:-0} != 0 && $word == --overwrite ]] || arguments+=("$word")
+done
+if [[ ${SLURM_RESTART_COUNT:-0} != 0 && ($1 == run || $1 == sweep) ]]; then
+  arguments+=(--resume)
+fi
 
 # This script runs on the first node, which becomes the head.
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head_ip=$(getent ahostsv4 "${hosts[0]}" | awk 'NR == 1 {print $1}')
 address=$head_ip:6379
 
-srun --nodes=1 --ntasks=1 --nodelist="${hosts[0]}" \
-  ray start --block --head --node-ip-address="$head_ip" --port=6379 \
-  --include-dashboard=false --disable-usage-stats &
+# Slurm ends a job by signalling all its processes, and Ray must outlive the last checkpoint.
+start_ray() {
+  srun --nodes=1 --ntasks=1 --nodelist="$1" env --block-signal=TERM ray start --block "${@:2}" &
+}
+start_ray "${hosts[0]}" --head --node-ip-address="$head_ip" --port=6379 \
+  --include-dashboard=false --disable-usage-stats
 for _ in $(seq 60); do
   ray health-check --address="$address" 2>/dev/null && break
   sleep 2
 done
 for host in "${hosts[@]:1}"; do
-  srun --nodes=1 --ntasks=1 --nodelist="$host" ray start --block --address="$address" &
+  start_ray "$host" --address="$address"
 done
 
-# A sweep counts the nodes once, so all must have joined.
+# A trial is laid out on the nodes that have joined, so wait for all.
 python - "$address" "${#hosts[@]}" <<'PYTHON'
 import sys, time, ray
 ray.init(address=sys.argv[1])
@@ -44,4 +60,17 @@ while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
     time.sleep(2)
 PYTHON
 
-RAY_ADDRESS=$address exec algoray "$@"
+RAY_ADDRESS=$address algoray "${arguments[@]}" &
+command=$! warned=false
+trap 'warned=true; kill -TERM "$command"' USR1
+trap 'kill -TERM "$command"' TERM
+# A signal interrupts `wait`, so wait until the command has really ended.
+while kill -0 "$command" 2>/dev/null; do
+  wait "$command" || true
+done
+status=0
+wait "$command" || status=$?
+if $warned && ((status == 143)); then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -49,6 +49,10 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       ImageId: CHANGE  # a Deep Learning Base AMI (Ubuntu) of the region
+      # Ray's default role for a head cannot start workers that have a profile of their own. This
+      # one needs AmazonEC2FullAccess, the bucket, and iam:PassRole on the workers' role:
+      #   {"Effect": "Allow", "Action": "iam:PassRole", "Resource": "arn:aws:iam::ACCOUNT:role/WORKERS"}
+      IamInstanceProfile: {Name: CHANGE}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   a100:

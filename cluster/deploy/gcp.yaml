@@ -55,14 +55,20 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            sourceImage: CHANGE  # a Deep Learning VM image with Docker and the NVIDIA driver
+            sourceImage: CHANGE  # a Deep Learning VM image with Docker
   a100:
     min_workers: 0
     max_workers: 4
     # Four A100s of 40 GB: the official machine's GPUs.
     resources: {CPU: 48, GPU: 4, "accelerator_type:A100": 1}
+    # The image installs the driver at its first boot, and Docker must not start before that.
+    initialization_commands:
+      - timeout 900 bash -c 'until nvidia-smi; do sleep 10; done'
     node_config:
       machineType: a2-highgpu-4g
+      metadata:
+        items:
+          - {key: install-nvidia-driver, value: "True"}
       scheduling:
         - onHostMaintenance: TERMINATE
       serviceAccounts:
@@ -74,4 +80,6 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 2000
+            # The default is a hard disk. The zone is the one above.
+            diskType: zones/us-central1-a/diskTypes/pd-ssd
             sourceImage: CHANGE  # the same image

@@ -9,7 +9,8 @@ metadata:
 spec:
   # With --resume, a job that Kubernetes starts again carries on.
   entrypoint: >-
-    algoray sweep all --submission nadamw --resume --gpus-per-node 4 --accelerator A100
+    algoray sweep all --submission nadamw --resume --time-scale auto
+    --gpus-per-node 4 --accelerator A100
     --data-dir s3://CHANGE/data --out s3://CHANGE/results --local-cache /scratch
   backoffLimit: 2
   shutdownAfterJobFinishes: true
@@ -49,7 +50,12 @@ spec:
             containers:
               - name: worker
                 image: CHANGE/algoray:latest
+                env:
+                  # Else Ray ends its workers after 30 s, whatever the grace period above.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "140"}
                 resources:
+                  # Without a request for its data, the pod may be evicted for filling the disk.
+                  requests: {ephemeral-storage: 1500Gi}
                   limits: {cpu: "44", memory: 240Gi, nvidia.com/gpu: 4}
                 volumeMounts:
                   - {name: scratch, mountPath: /scratch}

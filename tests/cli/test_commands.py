@@ -107,6 +107,18 @@ def test_launcher_files_suit_rays_schema_and_hide_the_dashboard(cloud, say, tmp_
     schema = json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text())
     jsonschema.validate(launcher, schema)
     assert "--dashboard-host=127.0.0.1" in launcher["head_start_ray_commands"][-1]
+    head, worker = (kind["node_config"] for kind in launcher["available_node_types"].values())
+    if cloud == "aws":
+        assert (
+            "IamInstanceProfile" in head and "iam:PassRole" in (tmp_path / "aws.yaml").read_text()
+        )
+    else:
+        assert worker["metadata"]["items"][0]["key"] == "install-nvidia-driver"
+        zone = launcher["provider"]["availability_zone"]
+        assert (
+            worker["disks"][0]["initializeParams"]["diskType"] == f"zones/{zone}/diskTypes/pd-ssd"
+        )
+    assert ".*" in (tmp_path / "Dockerfile.dockerignore").read_text().splitlines()
     (tmp_path / "Dockerfile").write_text("mine")
     with pytest.raises(UsageError, match="exists already"):
         say(f"cluster init {cloud}")
@@ -118,6 +130,10 @@ def test_the_kuberay_job_has_a_token_no_ingress_and_a_command_that_parses(say, t
     cluster = job["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
+    pod = cluster["workerGroupSpecs"][0]["template"]["spec"]
+    (worker,) = pod["containers"]
+    assert 120 < int(worker["env"][0]["value"]) < pod["terminationGracePeriodSeconds"]
+    assert "ephemeral-storage" in worker["resources"]["requests"]
     assert "27 trials" in say(job["entrypoint"].removeprefix("algoray") + " --dry-run")
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from algoray.cluster.connection import private_settings
 
@@ -76,7 +77,7 @@ class Nodes:
             for link in ("lo", "eth0"):
                 _ip("-n", space, "link", "set", link, "up")
 
-    def _on(self, node, *command):
+    def on(self, node, *command):
         own = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
         inside = "sh", "-c", own, "sh", self.root / f"n{node}", self.private
         # In a process namespace of its own, a node dies whole with its first process.
@@ -90,17 +91,21 @@ class Nodes:
             *map(str, (*inside, *command)),
         ]
 
-    def start(self, node, cpus):
+    def start(self, node, cpus, *more):
         role = ["--head", "--port=6379"] if node == HEAD else [f"--address={address(HEAD)}:6379"]
         sizes = f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=300000000"
         command = "ray", "start", "--block", f"--node-ip-address={address(node)}", *sizes, *role
+        self.run(node, *command, *more, until="--block")
+
+    def run(self, node, *command, until):
+        """Start the node's first process, and wait until it has printed that word."""
         log = self.root / f"n{node}.log"
         with log.open("w") as file:
             self._running[node] = subprocess.Popen(
-                self._on(node, *command), env=self.variables, stdout=file, stderr=file
+                self.on(node, *command), env=self.variables, stdout=file, stderr=file
             )
         deadline = time.monotonic() + 180
-        while "--block" not in log.read_text():
+        while until not in log.read_text():
             assert self._running[node].poll() is None and time.monotonic() < deadline, (
                 log.read_text()
             )
@@ -121,10 +126,10 @@ class Nodes:
         found = subprocess.run(["ps", "-o", "args=", *pids.split()], capture_output=True, text=True)
         return found.stdout
 
-    def popen(self, *command, cwd=None):
-        """Start a command on the head, with both its streams in one pipe."""
+    def popen(self, *command, cwd=None, node=HEAD):
+        """Start a command on a node, with both its streams in one pipe."""
         variables = {**self.variables, "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265"}
-        (first,) = psutil.Process(self._running[HEAD].pid).children()
+        (first,) = psutil.Process(self._running[node].pid).children()
         beside = f"--target={first.pid}", "--net", "--mount", "--pid", f"--wdns={cwd or self.root}"
         return subprocess.Popen(
             ["nsenter", *beside, *map(str, command)],
@@ -148,20 +153,26 @@ class Nodes:
 
 
 @contextmanager
-def three_nodes():
-    """Yield a head that trains nothing and nodes 2 and 3, or None if they cannot be made."""
+def network(members):
+    """Yield nodes that are wired together, and run nothing yet; skips where they cannot be made."""
     root = Path(tempfile.mkdtemp(prefix="ar", dir="/tmp"))  # Short, for Ray's sockets.
     nodes = Nodes(root)
     try:
         try:
-            nodes.make([HEAD, 2, 3])
+            nodes.make(members)
         except (OSError, subprocess.CalledProcessError):
-            yield None
-            return
-        nodes.wire([HEAD, 2, 3])
-        for node, cpus in ((HEAD, 0), (2, 2), (3, 2)):
-            nodes.start(node, cpus)
+            pytest.skip("needs root and iproute2, to make network namespaces")
+        nodes.wire(members)
         yield nodes
     finally:
         nodes.close()
         shutil.rmtree(root, ignore_errors=True)
+
+
+@contextmanager
+def three_nodes():
+    """Yield a head that trains nothing, and nodes 2 and 3."""
+    with network([HEAD, 2, 3]) as nodes:
+        for node, cpus in ((HEAD, 0), (2, 2), (3, 2)):
+            nodes.start(node, cpus)
+        yield nodes

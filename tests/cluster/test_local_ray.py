@@ -12,9 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from algoray.cluster.connection import private_ray
+from algoray.runner.errors import UsageError
 from algoray.runner.records.result import Result
 from tests.launch import algoray, steps, train
-from tests.submitting import notes, submission
+from tests.shared_files import ROOT
+from tests.submitting import notes, rows, submission
 
 SLOW_STEPS = 'before("update_params")(lambda **_: time.sleep(0.05))'
 
@@ -56,7 +59,7 @@ def test_digits_reaches_its_target_on_two_workers_that_inherit_the_environment(t
     assert (result["status"], result["hardware"]["devices"]) == ("reached", ["cpu", "cpu"])
     assert notes(path, 1) == [["yes", str(Path.home())]]
     assert all(
-        line.startswith(("Training", "step", "hello", "Starting"))
+        line.startswith(("Training", "step", "hello", "Starting", "Warning: A step takes"))
         for line in done.stderr.splitlines()
     )
     assert "hello" in done.stderr and "Ray" in (Path(result["folder"]) / "ray.log").read_text()
@@ -109,7 +112,7 @@ def test_ray_stays_on_loopback_ends_with_its_driver_and_the_run_resumes(
     ],
 )
 def test_a_sweep_on_tune_runs_side_by_side_survives_a_kill_and_scores(framework, tmp_path):
-    flags = f"sweep digits --ruleset external --studies 2 --trials 3 --framework {framework}"
+    flags = f"sweep digits --ruleset external --studies 2 --trials 2 --framework {framework}"
     flags += " --device cpu"
 
     def results():
@@ -119,18 +122,47 @@ def test_a_sweep_on_tune_runs_side_by_side_survives_a_kill_and_scores(framework,
         return len(list(tmp_path.glob("results/*/*/*/trial_*/.owner")))
 
     with started(*flags.split(), "--max-concurrent", 2, cwd=tmp_path) as running:
-        wait_for(lambda: len(results()) >= 2 and owners() == 2, running)
+        wait_for(lambda: len(results()) >= 1 and owners() == 2, running)
         family = psutil.Process(running.pid).children(recursive=True)
     assert_gone(family)
     finished = results()
     assert "best hyperparameters" in algoray(*flags.split(), "--resume", cwd=tmp_path).stdout
-    assert len(results()) == 6 and finished.items() <= results().items()
+    assert len(results()) == 4 and finished.items() <= results().items()
     assert {Result.read(path.parent).status for path in results()} <= {
         "reached",
         "pruned",
         "missed",
     }
+    from ray.tune import ExperimentAnalysis
+
+    tables = ExperimentAnalysis(
+        str(next(tmp_path.glob("results/.tune/*")))
+    ).trial_dataframes.values()
+    told = {table["config/folder"][0]: list(table["score"]) for table in tables if len(table)}
+    ran = [result for path in results() if (result := Result.read(path.parent)).metrics]
+    assert told == {r.folder: pytest.approx([row["score"] for row in rows(r)]) for r in ran}
     scored = json.loads(algoray("score", "results", "--json", cwd=tmp_path).stdout)
     assert scored["times"]["nadamw"]["digits"] > 0
     algoray("report", "results", cwd=tmp_path)
     assert "digits" in (tmp_path / "results/report.html").read_text()
+
+
+def test_a_ray_that_lacks_a_guard_is_not_started(monkeypatch):
+    from ray._private.node import Node
+
+    monkeypatch.delattr(Node, "start_api_server")
+    with pytest.raises(UsageError, match="starts no local Ray"), private_ray():
+        pytest.fail("Ray began")
+
+
+@pytest.mark.release
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("version", ["2.60"])
+def test_another_minor_version_of_ray_runs_a_sweep(version, tmp_path):
+    install = f"-m pip install --quiet --no-deps --target {tmp_path}/ray ray=={version}.*"
+    subprocess.run([sys.executable, *install.split()], check=True)
+    flags = "sweep digits --framework pytorch --studies 1 --workers 2 --loader-workers 1 --max-steps 5 --json"
+    path = os.pathsep.join([f"{tmp_path}/ray", str(ROOT)])
+    done = algoray(*flags.split(), cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    (trial,) = json.loads(done.stdout)["trials"]
+    assert trial["steps"] == 5 and trial["versions"]["ray"].startswith(version)

@@ -32,8 +32,6 @@ def nodes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
         with three_nodes() as made:
-            if made is None:
-                pytest.skip("needs root and iproute2, to make network namespaces")
             yield made
 
 
@@ -106,7 +104,7 @@ def test_a_fixed_cluster_that_is_too_small_fails_at_once(nodes):
 
 
 @pytest.mark.slow
-def test_tiny_imagenet_is_prepared_on_the_cluster_and_trains_from_each_nodes_cache(
+def test_tiny_imagenet_is_prepared_on_the_cluster_and_loaded_on_another_node_through_a_kill(
     nodes, home, tmp_path
 ):
     from tests.datasets.imagenet_files import write_tree
@@ -118,12 +116,25 @@ def test_tiny_imagenet_is_prepared_on_the_cluster_and_trains_from_each_nodes_cac
             home, "algoray", "data", "prepare", "imagenet", "--source", tmp_path / "raw", *data
         )
     )
-    flags = "--framework pytorch --size tiny --nodes 2 --loader-workers 1 --max-steps 3"
-    flags += f" --out {tmp_path}/out"
-    cache = "--local-cache", nodes.private / "cache"
-    finish(nodes.submit(home, "algoray", "run", "imagenet_resnet", *flags.split(), *data, *cache))
-    assert only_result(tmp_path / "out").steps == 3
+    killing = "[p.kill() for p in psutil.process_iter() if 'MakeBatch' in ''.join(p.cmdline()[:1])]"
+    path = submission(tmp_path, "pytorch", fault(f"once('there')\n        {WAITING}", 3))
+    # The trainer holds one of the four CPUs, so not all three loaders fit beside it.
+    flags = f"--submission {path} --size tiny --loader-workers 3 --loader-placement any {STEPS}"
+    flags += f" --out {tmp_path}/out --local-cache {nodes.private}/cache"
+    job = nodes.submit(home, "algoray", "run", "imagenet_resnet", *flags.split(), *data)
+    wait_for(tmp_path / "there", job)
+    (other,) = (node for node in (2, 3) if "TrainWorker" not in nodes.processes(node))
+    assert "MakeBatch" in nodes.processes(other)
+    finish(nodes.popen("python", "-c", f"import psutil; {killing}", node=other))
+    (tmp_path / "harmed").touch()
+    finish(job)
     assert all(list(nodes.root.glob(f"n{node}/cache/**/*.arrow")) for node in (2, 3))
+    options = {"submission": path, "size": "tiny", "data_dir": tmp_path / "data", **steps(20)}
+    alone, result = (
+        train("imagenet_resnet", "pytorch", tmp_path, loader_workers=0, **options),
+        only_result(tmp_path / "out"),
+    )
+    assert (result.weights_digest, result.preemption_count) == (alone.weights_digest, 0)
 
 
 @pytest.mark.slow

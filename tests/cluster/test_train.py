@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import json
+import os
+import time
 import zipfile
 
 import pytest
@@ -9,9 +11,13 @@ import pytest
 import algoray
 from algoray.cli.app import dispatch
 from algoray.cluster.connection import private_ray
+from algoray.cluster.train import OnRay
+from algoray.runner.options.config import Options
+from algoray.trials.driver.console import Quiet
+from algoray.trials.driver.layout import choose_layout
+from algoray.trials.run import run_job
 from tests.launch import steps, train
-from tests.submitting import FRAMEWORKS, FREEZE, KILL, fault, notes, submission
-from tests.trials.test_sweep import SCRIPTED
+from tests.submitting import FREEZE, KILL, SCRIPTED, fault, notes, rows, submission
 
 pytestmark = pytest.mark.slow
 QUICK_XLA = "--xla_backend_optimization_level=0"
@@ -30,7 +36,7 @@ def run(tmp_path, **options):
     return algoray.run("digits", **{"out": tmp_path / "ray", "seed": 1, "device": "cpu", **options})
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["jax", pytest.param("pytorch", marks=pytest.mark.release)])
 def test_killed_and_frozen_workers_restart_and_a_busy_one_does_not(framework, tmp_path, capsys):
     # The last holds Python's lock without a break, as a compiler may, for over twice the limit.
     busy = "start = time.time(); sum(range(10**7)); sum(range(int(5e7 / (time.time() - start))))"
@@ -63,21 +69,25 @@ def test_a_bug_shows_once_without_ray_and_is_not_retried(tmp_path):
     ("framework", "layout"), [("jax", {"devices_per_worker": 2}), ("pytorch", {"workers": 2})]
 )
 def test_concurrent_trials_never_share_a_gpu(framework, layout, tmp_path):
-    meeting = """
-    note(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    (NOTES.parent / f"{NOTES.name}.here").touch()
-    while len(list(NOTES.parent.glob("*.here"))) < 2:
-        time.sleep(0.1)
-    """
-    paths = [submission(tmp_path / name, "idle", meeting) for name in "ab"]
-    options = {"framework": framework, "device": "gpu", "quiet": True, **layout, **steps(1)}
+    def meet(context):
+        (tmp_path / f"{context.attempt}.here").touch()
+        while len(list(tmp_path.glob("*.here"))) < 2:
+            time.sleep(0.1)
+        granted = [gpu for own in context.peers.gather(context.gpu_ids) for gpu in own]
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(","), granted
+
+    options = Options(framework=framework, device="gpu", **layout)
+    chosen = choose_layout(options, OnRay().nodes(options))
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda path: run(path.parent, submission=path, **options), paths))
-    seen = [notes(path)[0] for path in paths]
-    granted = [
-        [gpu for w in result.hardware["workers"] for gpu in w["gpu_ids"]] for result in results
-    ]
+        seen, granted = zip(
+            *pool.map(lambda _: run_job(meet, OnRay(), chosen, options, Quiet()), "ab"), strict=True
+        )
     assert seen == granted and sorted(granted[0] + granted[1]) == list("0123")
+
+
+def test_gpus_that_do_not_work_are_an_error(tmp_path):
+    with pytest.raises(algoray.UsageError, match="none works there"):
+        run(tmp_path, device="gpu", framework="pytorch", workers=1)
 
 
 def test_a_cluster_that_is_too_small_fails_at_once_or_after_the_wait_asked_for(tmp_path, capsys):
@@ -94,60 +104,65 @@ def test_a_sweep_that_gets_no_nodes_stops_and_fails_no_trial(tmp_path):
     assert not list(tmp_path.rglob("result.json"))
 
 
-def test_a_step_that_hangs_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("algoray.cluster.health._STEP_S", 2)
-    path = submission(tmp_path, "pytorch", fault("time.sleep(600)", 2))
-    with pytest.raises(algoray.AlgorayError, match="Step 2 has hung"):
-        run(tmp_path, submission=path, frozen_after=3, max_restarts=0)
+@pytest.mark.release
+def test_a_step_that_hangs_past_the_budget_is_given_up(tmp_path):
+    path = submission(tmp_path, "pytorch", fault("time.sleep(600)", 5))
+    with pytest.raises(algoray.AlgorayError, match=r"training at step 5, in .*mine.py"):
+        run(tmp_path, submission=path, budget=3, frozen_after=3, max_restarts=0)
 
 
-def test_an_autoscaling_cluster_is_waited_for(tmp_path):
-    import ray
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
+@pytest.mark.parametrize(
+    "name", ["median", *(pytest.param(n, marks=pytest.mark.release) for n in ("asha", "pausing"))]
+)
+def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name, tmp_path):
+    from ray import tune
 
-    from algoray.cluster import nodes
-
-    promise = ClusterConfig()
-    resources = {"CPU": 48, "GPU": 4, "accelerator_type:A100": 1}
-    promise.node_group_configs.add(name="a100", max_count=2, resources=resources)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ray._private.state.state, "get_cluster_config", lambda: promise)
-        patch.setattr(nodes, "WAIT_S", 1)
-        with pytest.raises(algoray.UsageError, match=r"Waited 1 s for 2 workers with 8 A100 GPUs"):
-            run(tmp_path, device="gpu", nodes=2, gpus_per_node=4, accelerator="A100")
-        with pytest.raises(algoray.UsageError, match="only 8 GPUs"):
-            run(tmp_path, device="gpu", nodes=4, gpus_per_node=4)
-
-
-def test_asha_stops_a_laggard(tmp_path):
-    # ASHA compares metrics, so the slow point must look worse before either reaches the target.
+    rules = {"time_attr": "score", "grace_period": 0.5, "min_samples_required": 1}
+    scheduler = {
+        "asha": "asha",
+        "median": tune.schedulers.MedianStoppingRule(**rules),
+        "pausing": tune.schedulers.HyperBandScheduler(
+            max_t=6, reduction_factor=2, stop_last_trials=False
+        ),
+    }[name]
+    # Schedulers compare metrics, so the slow point must look worse before either reaches the target.
     added = SCRIPTED.replace(
         "global_step + 1 >= hyperparameters.steps", "0.9 / hyperparameters.steps"
     )
-    space = [{"steps": 1}, {"steps": 2}]
-    options = {"studies": 1, "budget": 4, "eval_period": 0.3, "max_concurrent": 1, "device": "cpu"}
-    path = submission(tmp_path, "idle", added)
+    path, space = submission(tmp_path, "idle", added), [{"steps": 1}, {"steps": 2}]
+    options = {"studies": 1, "budget": 6, "eval_period": 0.3, "max_concurrent": 1, "device": "cpu"}
     found = algoray.sweep(
         "digits",
         "pytorch",
         path,
         search_space=space,
-        scheduler="asha",
+        scheduler=scheduler,
         seed=0,
         out=tmp_path,
         **options,
     )
-    assert [(t.config["hparams"]["steps"], t.status) for t in found.trials] == [
-        (1, "missed"),
-        (2, "pruned"),
-    ]
-    assert "scheduler: asha" in found.trials[1].departures
+    best, laggard = found.trials
+    if name == "pausing":
+        assert best.preemption_count >= 1 and {best.status, laggard.status} <= {"missed", "pruned"}
+    else:
+        assert [(t.config["hparams"]["steps"], t.ended_by) for t in found.trials] == [
+            (1, "budget"),
+            (2, "scheduler"),
+        ]
+    assert any(text.startswith("scheduler:") for text in laggard.departures)
+    (experiment,) = (tmp_path / ".tune").iterdir()
+    tables = tune.ExperimentAnalysis(str(experiment)).trial_dataframes.values()
+    told = {table["config/trial"][0]: list(table["global_step"]) for table in tables}
+    written = {t.config["trial"]: [row["global_step"] for row in rows(t)] for t in found.trials}
+    assert told[1] == written[1][: len(told[1])] and told[2] == written[2][: len(told[2])] != []
+    assert best.ended_by != "budget" or told[1] == written[1]
 
 
 def test_doctor_names_the_fault_and_measures_a_collective(tmp_path, capsys):
     with pytest.raises(algoray.AlgorayError, match="Ray offers 4 GPUs, and nvidia-smi finds 0"):
         dispatch(f"doctor --framework pytorch --out {tmp_path} --json".split())
     found = json.loads(capsys.readouterr().out)
+    assert found["collectives"]["pytorch"]["layout"].startswith("4 workers with 4 GPUs")
     assert len(found["failures"]) == 1 and found["nodes"][0]["storage"] == "shared"
     assert found["collectives"]["pytorch"]["megabytes_per_s"] > 0
 

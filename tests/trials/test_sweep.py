@@ -1,4 +1,4 @@
-"""Sweeps without Ray; the same conductor drives Ray Tune."""
+"""Sweeps without Ray; the same scheduler drives Ray Tune."""
 
 import json
 import subprocess
@@ -11,20 +11,8 @@ import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
 from algoray.scoring.scoreboard import score_folder
-from tests.submitting import notes, submission
-
-# It reaches the target at the step that its point names, so times are under the test's control.
-SCRIPTED = """
-def update_params(workload, hyperparameters, global_step, current_param_container, **_):
-    time.sleep(0.01)
-    if hyperparameters.steps < 0:
-        raise RuntimeError("a bad point")
-    if global_step == 0:
-        note(hyperparameters.steps)
-    right = global_step + 1 >= hyperparameters.steps
-    workload.predict = lambda _, __, b: {"accuracy": b["weights"] * right, "loss": b["weights"]}
-    return {}, current_param_container, None
-"""
+from algoray.trials.driver import lock
+from tests.submitting import SCRIPTED, notes, submission
 
 
 @pytest.fixture
@@ -148,3 +136,31 @@ def test_a_tiny_sweep_of_all_workloads_ends_in_a_score(tmp_path):
     subprocess.run([*command, *flags.split()], check=True)
     scored = json.loads(subprocess.check_output([*command, "score", tmp_path, "--json"]))
     assert len(scored["times"]["nadamw"]) == 9 and 0 <= scored["scores"]["nadamw"] <= 1
+
+
+def test_overwrite_keeps_old_results_from_a_typo_and_from_a_live_trial(sweep, tmp_path):
+    sweep(1, 2, studies=1, prune=False)
+    old = {
+        path: path.read_bytes()
+        for path in tmp_path.glob("out/mine/*/*/trial_*/*.*")
+        if path.suffix != ".log"
+    }
+    assert [t.status for t in sweep(-1, -2, studies=1, overwrite=True).trials] == ["failed"] * 2
+    live = lock.locked(str(tmp_path / "out/mine/study_0/digits_pytorch/trial_2"))
+    with live, pytest.raises(UsageError, match="Another run"):
+        sweep(1, studies=1, overwrite=True)
+    assert old == {path: path.read_bytes() for path in old}
+
+
+def test_no_prune_runs_what_was_pruned(sweep):
+    options = {"studies": 1, "seed": 0, "eval_period": None, "eval_every_steps": 1}
+    assert [t.status for t in sweep(2, 40, **options).trials] == ["reached", "pruned"]
+    again = sweep(2, 40, resume=True, prune=False, **options).trials
+    assert [t.steps_to_target for t in again] == [2, 40] and sweep.started() == [2, 40]
+
+
+def test_a_sweep_stopped_by_its_gpu_hours_resumes_to_the_same_steps(sweep):
+    options = {"studies": 2, "eval_period": None, "eval_every_steps": 10, "prune": False}
+    stopped = sweep(65, max_gpu_hours=0.3 / 3600, **options)
+    assert stopped.stopped_by == "--max-gpu-hours" and len(stopped.trials) < 2
+    assert [t.steps_to_target for t in sweep(65, resume=True, **options).trials] == [70, 70]

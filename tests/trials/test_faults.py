@@ -1,0 +1,108 @@
+"""Restarts, hangs and signals, without Ray."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import algoray
+from algoray.runner.errors import WorkerLostError
+from algoray.trials.driver import monitor
+from tests.launch import Transcript, steps, train
+from tests.submitting import KILL, fault, submission
+
+NOTICE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.05)"
+
+
+def test_only_restarts_without_progress_between_are_counted(tmp_path):
+    notices = "".join(fault(NOTICE, step).replace('"fault"', f'"at{step}"') for step in (3, 6))
+    path = submission(tmp_path, "idle", notices)
+    result = train("digits", "pytorch", tmp_path, submission=path, max_restarts=1, **steps(9))
+    assert (result.steps, result.preemption_count) == (9, 2)
+
+    path = submission(tmp_path, "idle", fault(KILL, 2).replace('once("fault")', "True"), "dies.py")
+    with pytest.raises(WorkerLostError, match="1 restart without progress"):
+        train("digits", "pytorch", tmp_path, submission=path, max_restarts=1, **steps(9))
+
+
+HANGS = {
+    "setting up": 'before("init_optimizer_state")(lambda *_: hang())',
+    "evaluating": fault("_['workload'].predict = lambda *_: hang()", 0),
+    "training": fault("hang()", 5),
+}
+
+
+@pytest.mark.parametrize("phase", HANGS)
+def test_a_hang_in_any_phase_ends_the_trial_and_shows_where(phase, tmp_path, monkeypatch):
+    monkeypatch.setattr(monitor, "_LEAST_PATIENCE_S", 0)
+    monkeypatch.setitem(monitor._PATIENCE, phase, 1 if phase != "training" else 60)
+    path = submission(tmp_path, "idle", f"def hang():\n    time.sleep(600)\n{HANGS[phase]}")
+    # In training only the budget is short: a step that has overrun it is not waited for.
+    options = {"in_process": True, "quiet": True, "budget": 1, "frozen_after": 2, "max_restarts": 0}
+    with pytest.raises(
+        WorkerLostError, match=rf"rank 0 .*: {phase} at step \d, in hang \(.*mine.py"
+    ):
+        algoray.run("digits", "pytorch", path, out=tmp_path, **options)
+    assert algoray.Result.read(tmp_path / "mine/study_0/digits_pytorch/trial_1").status == "failed"
+
+
+@pytest.mark.slow
+def test_a_hang_on_one_rank_is_tried_once_more_and_every_rank_is_shown(tmp_path):
+    always = fault("time.sleep(600)", 5, on_rank=1).replace('once("fault")', "True")
+    path, view = submission(tmp_path, "pytorch", always), Transcript()
+    with pytest.raises(WorkerLostError, match=r"(?s)rank 0 .*rank 1 .*mine.py.*hung before"):
+        train(
+            "digits",
+            "pytorch",
+            tmp_path,
+            2,
+            view,
+            submission=path,
+            budget=1.5,
+            eval_period=99,
+            frozen_after=2,
+            max_restarts=5,
+        )
+    assert sum("Restarting" in text for text in view.said) == 1
+
+
+@pytest.mark.parametrize(
+    ("number", "where"),
+    [
+        (signal.SIGINT, "--in-process"),
+        pytest.param(signal.SIGHUP, "--in-process", marks=pytest.mark.release),
+        pytest.param(signal.SIGTERM, "--device=cpu", marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_to_the_whole_job_gives_a_checkpoint_though_its_reader_is_gone(
+    number, where, tmp_path
+):
+    import psutil
+
+    chatty = 'before("update_params")(lambda **_: (print("a step", flush=True), time.sleep(0.02)))'
+    path = submission(tmp_path, "idle", chatty + fault("once('there')", 30))
+    flags = (
+        f"run digits --framework pytorch --submission {path} --eval-period 999 --budget 999 {where}"
+    )
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(
+        [sys.executable, "-m", "algoray", *flags.split()], cwd=tmp_path, **streams
+    ) as job:
+        try:
+            while not (tmp_path / "there").exists():
+                assert job.poll() is None, job.stdout.read()
+                time.sleep(0.05)
+            job.stdout.close()
+            for pid in (
+                job.pid,
+                *(p.pid for p in psutil.Process(job.pid).children(recursive=True)),
+            ):
+                os.kill(pid, number)
+            assert job.wait(60) == 128 + number
+        finally:
+            job.kill()
+    saved = [int(p.parent.name.split("_")[1]) for p in tmp_path.rglob("checkpoint_*/manifest.json")]
+    assert max(saved) > 30
