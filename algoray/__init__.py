@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from algoray.algorithms import micro_batches
     from algoray.api import load_workload, local_ray, mesh, run, sweep, trainable
     from algoray.runner import spec
     from algoray.runner.errors import AlgorayError, TrialError, UsageError
@@ -11,10 +12,12 @@ if TYPE_CHECKING:
     from algoray.scoring.api import load_results, report, score
     from algoray.trainers import sharding
     from algoray.trials.sweep.summary import SweepResult
+    from algoray.workloads.custom.definition import CustomWorkload
 
 __version__ = "0.1.0"
 __all__ = [
     "AlgorayError",
+    "CustomWorkload",
     "Result",
     "SweepResult",
     "TrialError",
@@ -23,6 +26,7 @@ __all__ = [
     "load_workload",
     "local_ray",
     "mesh",
+    "micro_batches",
     "report",
     "run",
     "score",
@@ -33,8 +37,13 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `algoray --help` imports next to nothing.
-_MODULES = {"spec": "algoray.runner.spec", "sharding": "algoray.trainers.sharding"}
+_MODULES = {
+    "micro_batches": "algoray.algorithms.micro_batches",
+    "spec": "algoray.runner.spec",
+    "sharding": "algoray.trainers.sharding",
+}
 _HOMES = {
+    "CustomWorkload": "algoray.workloads.custom.definition",
     "AlgorayError": "algoray.runner.errors",
     "TrialError": "algoray.runner.errors",
     "UsageError": "algoray.runner.errors",

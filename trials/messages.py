@@ -1,5 +1,6 @@
 """All that passes between a command's processes, as frozen values. `Control` is the loop's own."""
 
+import hashlib
 import math
 import secrets
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from algoray.runner.progress import Row
 from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
+from algoray.workloads.custom.loading import Origin
 from algoray.workloads.registry import find_facts
 
 Phase: TypeAlias = Literal[
@@ -61,9 +63,17 @@ class Entry:
     # None for a built-in algorithm.
     bundle: Bundle | None = None
     traits: Traits = _BUILT_IN
+    # Under `--optimizer`, its class or function; a bundle then holds that, and no submission.
+    optimizer: str | None = None
+
+    @property
+    def uses_our_step(self) -> bool:
+        return self.bundle is None or self.optimizer is not None
 
     @property
     def sha256(self) -> str:
+        if self.bundle and self.optimizer:
+            return hashlib.sha256(f"{self.bundle.sha256}:{self.optimizer}".encode()).hexdigest()
         if self.bundle:
             return self.bundle.sha256
         return algorithms.source_sha256(self.name)
@@ -71,7 +81,7 @@ class Entry:
     @property
     def identity(self) -> str:
         """What must not change at a resume; a built-in algorithm outlasts our releases."""
-        return self.bundle.sha256 if self.bundle else self.name
+        return self.sha256 if self.bundle else self.name
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,8 @@ class Plan:
     version: str = __version__
     # What --time-scale auto has come to, once the workers have seen their hardware.
     calibration: Calibration | None = None
+    # The code of a workload of the user's own; a process that receives it knows the workload.
+    origin: Origin | None = None
 
     @property
     def official_facts(self) -> Facts[Any]:
@@ -188,7 +200,7 @@ class Plan:
         workload, bundle = self.config.workload, self.entry.bundle
         if self.config.batch_size:
             return self.config.batch_size
-        if bundle is None:
+        if bundle is None or self.entry.optimizer:
             return self.fit_batch(algorithms.batch_size(self.entry.name, workload))
         asked = plain_batch_size(bundle, workload)
         return asked and self.fit_batch(asked)

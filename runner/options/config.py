@@ -133,12 +133,16 @@ class Options(Placement, frozen=True):
     """Default: the one that the submission imports, else JAX where it is installed."""
     submission: Location = "nadamw"
     """A built-in algorithm's name, or a submission's file or folder."""
+    optimizer: str | None = Field(None, exclude=True)
+    """Run it in the built-in step: `my_file.py:MyAdam`, `torch.optim.AdamW` or `optax.lion`."""
     ruleset: Literal["self", "external"] = "self"
     """The tuning ruleset; `self` has 1.5 times the budget."""
     seed: Seed | None = None
     """Any signed 64-bit integer. Default: drawn at random, and recorded."""
     batch_size: Count | None = None
     """The global batch size. Default: the submission's."""
+    micro_batches: Count | Literal["auto"] = 1
+    """Take each batch in this many parts, to fit fewer GPUs; `auto` fits cards of 40 GB."""
     eval_batch_size: Count | None = None
     """The global batch size in evaluation; it changes no metric."""
     max_steps: Count | None = None
@@ -206,6 +210,15 @@ def build_config(
 ) -> Config:
     """Return the options of the file, if any, overridden by those given."""
     values = (_read_file(Path(file), model) if file is not None else {}) | dict(given)
+    if (optimizer := values.pop("optimizer", None)) is not None:
+        if "submission" in given and "optimizer" in given:
+            raise UsageError("--optimizer stands in for a --submission. Give one of them.")
+        if not re.fullmatch(r".+[.:](?!py$)\w+", str(optimizer)):
+            raise UsageError(
+                f"--optimizer cannot be {optimizer!r}. Give my_file.py:MyAdam, or an installed "
+                "one such as torch.optim.AdamW. A built-in algorithm is a --submission."
+            )
+        values["submission"] = given.get("submission", optimizer)
     if isinstance(point := values.get("hparams"), str | os.PathLike):
         document = read_document(Path(point), "hyperparameter file")
         values["hparams"] = check_point(document, f"The hyperparameter file {point}")

@@ -78,7 +78,7 @@ def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[
         if not plan.config.stored_code and (files := stored_code.changes(store, manifest, bundle)):
             return plan, ", ".join(files)
         bundle = stored_code.restored(store, manifest, bundle)
-        if bundle.sha256 != plan.entry.sha256:
+        if bundle.sha256 != plan.entry.sha256 and not plan.entry.optimizer:
             plan = replace(plan, entry=replace(plan.entry, traits=read_traits(bundle)))
         return replace(plan, entry=replace(plan.entry, bundle=bundle)), ""
     if identity == plan.entry.identity or (bundle and identity == released_sha256(bundle)):

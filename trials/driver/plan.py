@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from algoray.algorithms import registry as algorithms
+from algoray.algorithms.optimizer import parse_reference
 from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.compat.bundle import ENTRY, absolute, gather, name_of
 from algoray.compat.traits import read_traits
@@ -19,8 +20,10 @@ from algoray.runner.options.config import Options, RunConfig, default_data_dir
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.system import storage
 from algoray.trials import stored_code
+from algoray.trials.driver.optimizers import optimizer_entry
 from algoray.trials.messages import Entry, Plan
 from algoray.trials.requirements import cannot_shard
+from algoray.workloads.registry import find_facts, origin_of
 
 Settled = TypeVar("Settled", bound=Options)
 
@@ -36,6 +39,8 @@ def read_entry(submission: str) -> Entry:
             )
         return Entry(submission)
     if not path.exists():
+        if reference := parse_reference(submission):
+            return optimizer_entry(reference)
         if path.suffix or len(path.parts) > 1:
             raise UsageError(f"The submission {submission} does not exist. Check the path.")
         raise unknown("submission", submission, algorithms.names())
@@ -115,12 +120,20 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
 def _framework(options: Options, entry: Entry) -> Framework:
     imported = entry.traits.frameworks
     if options.framework is None:
+        if entry.traits.unclear and entry.optimizer:
+            raise UsageError(
+                f"It is unclear which framework {options.submission} is for. Add --framework."
+            )
         if entry.traits.unclear:
             raise UsageError(
                 f"{options.submission} uses both JAX and PyTorch, and its source does not show "
                 "which of them trains. Give --framework jax or --framework pytorch."
             )
-        return imported[0] if entry.bundle and imported else frameworks.default_framework()
+        return (
+            imported[0]
+            if (entry.bundle or entry.optimizer) and imported
+            else frameworks.default_framework()
+        )
     if imported and options.framework not in imported:
         raise UsageError(
             f"{options.submission} is written for {imported[0]}, not --framework "
@@ -153,20 +166,33 @@ def _with_a_point(plan: Plan) -> Plan:
 
 def make_plan(config: RunConfig, entry: Entry, *, local: bool) -> Plan:
     """Return the plan of a settled configuration."""
+    found = find_facts(config.workload)
+    config = config.model_copy(update={"workload": found.name})  # It may have been a file.
     parts = f"study_{config.study}", f"{config.workload}_{config.framework}"
     name = config.name or entry.name
     plan = Plan(config, entry, storage.join(config.out, name, *parts, f"trial_{config.trial}"))
     plan = _with_a_point(plan)
+    plan = replace(plan, origin=origin_of(found))
     facts = plan.facts
     if local:
         require_modules(facts.needs, f"The workload {facts.name}")
     if config.precision == "bf16" and not facts.supports_bf16:
         raise UsageError(f"{facts.name} has no --precision bf16. Use tf32 or float32.")
-    if config.jax_style == "pmap" and (plan.framework != "jax" or not entry.bundle):
+    if config.jax_style == "pmap" and (plan.framework != "jax" or entry.uses_our_step):
         raise UsageError("--jax-style pmap is for a JAX submission of your own. Leave it out.")
     if config.shard != "none" and (plan.pmap or not entry.traits.may_shard):
         raise cannot_shard(plan)
-    if entry.bundle is None:
+    code = [] if entry.uses_our_step or not entry.bundle else entry.bundle.code.values()
+    if (
+        config.micro_batches != 1
+        and code
+        and (plan.pmap or not any(b"micro_batches" in text for text in code))
+    ):
+        raise UsageError(
+            f"{entry.name} does not support --micro-batches: a submission opts in by using "
+            "algoray.micro_batches (docs/algorithms.md), without pmap. Leave the flag out."
+        )
+    if entry.uses_our_step:
         algorithms.find_algorithm(entry.name).settings(
             types.SimpleNamespace(**config.hparams or {})
         )

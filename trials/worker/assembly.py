@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from algoray.algorithms.optimizer import member
 from algoray.algorithms.registry import built_in
-from algoray.compat.loading import loaded
+from algoray.algorithms.splitting import micro_batch_count
+from algoray.compat.loading import loaded, module_of
 from algoray.compat.project import Project
 from algoray.runner import frameworks
 from algoray.runner.data import Share, Source
@@ -95,7 +97,10 @@ def assemble(
     stack.callback(np.random.set_state, np.random.get_state())
     random.seed(plan.seed)
     np.random.seed(plan.seed % 2**32)
-    if bundle:
+    if bundle and (optimizer := plan.entry.optimizer):
+        make = member(stack.enter_context(module_of(project or bundle)), optimizer, bundle.entry)
+        submission = built_in(plan.entry.name, plan.framework, make)
+    elif bundle:
         submission = stack.enter_context(loaded(project or bundle, plan.framework))
     else:
         submission = built_in(plan.entry.name, plan.framework)
@@ -110,6 +115,9 @@ def assemble(
     )
     workload = build_workload(plan.facts, plan.framework, hardware.setup)
     workload.warn = context.warn
+    workload.attach_data(source)
+    rows = batch_size // layout.devices
+    workload.micro_batches = micro_batch_count(config.micro_batches, plan.facts, rows, context.warn)
     trainer.attach(workload)
     hyperparameters, unread = _hyperparameters(plan, workload, context.warn)
     return Assembly(

@@ -17,7 +17,15 @@ from algoray.trials.worker.step_timing import Length, time_steps
 
 _LENGTH = Length(warm_up=11, steps=90, within_s=60.0, at_least_s=3.0)
 # The options that change the baseline's pace in both frameworks.
-_SETTINGS = {"workload", "size", "synthetic", "precision", "loader_workers", "loader_placement"}
+_SETTINGS = {
+    "workload",
+    "size",
+    "synthetic",
+    "precision",
+    "loader_workers",
+    "loader_placement",
+    "micro_batches",
+}
 
 
 def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:

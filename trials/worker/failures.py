@@ -16,8 +16,9 @@ _CUT_OFF = re.compile(
 )
 _OUT_OF_MEMORY = re.compile(r"out of memory|RESOURCE_EXHAUSTED|can't allocate memory", re.I)
 OUT_OF_MEMORY = (
-    "The trial ran out of memory. Use more devices, a smaller --batch-size or --eval-batch-size, "
-    "--shard optimizer or full, or fewer --loader-workers."
+    "The trial ran out of memory. Use --micro-batches auto or a larger count, more devices, a "
+    "smaller --batch-size or --eval-batch-size, --shard optimizer or full, or fewer "
+    "--loader-workers."
 )
 
 

@@ -1,0 +1,93 @@
+import types
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import algoray
+from algoray.algorithms.registry import built_in
+from algoray.algorithms.splitting import micro_batch_count
+from algoray.runner.spec import ForwardPassMode
+from algoray.workloads.registry import find_facts
+from tests.shared_files import ROOT
+
+KEY = np.zeros(2, np.uint32)
+
+
+def after_steps(name, framework, parts, count=2):
+    """Return the workload, and its first and last weights and its statistics as flat arrays."""
+    workload = algoray.load_workload(name, framework, size="tiny")
+    workload.micro_batches = parts
+    params, statistics = workload.init_model_fn(KEY)
+
+    def flat(tree):
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)] or [[]])
+
+    def weights():
+        return flat(params if framework == "jax" else [w.detach() for w in params.parameters()])
+
+    functions, start = built_in("nesterov", framework), weights()
+    point = types.SimpleNamespace(warmup_factor=0.0, dropout_rate=0.0, learning_rate=0.1)
+    state = functions.init_optimizer_state(workload, params, statistics, point, None)
+    for step, batch in zip(range(count), workload.batches("train", synthetic=True), strict=False):
+        state, params, statistics = functions.update_params(
+            current_param_container=params,
+            model_state=statistics,
+            optimizer_state=state,
+            batch=batch,
+            global_step=step,
+            rng=KEY,
+        )
+    return (
+        workload,
+        start,
+        weights(),
+        flat(statistics if framework == "jax" else [*params.buffers()]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"),
+    [
+        ("digits", "jax"),
+        # The rows of `wmt` hold unequal numbers of tokens.
+        ("wmt", "pytorch"),
+        *(
+            pytest.param(name, framework, marks=pytest.mark.release)
+            for name in ("wmt", "criteo1tb", "fastmri", "finewebedu_lm", "imagenet_vit")
+            for framework in ("jax", "pytorch")
+            if (name, framework) != ("wmt", "pytorch")
+        ),
+    ],
+)
+def test_four_micro_batches_give_the_weights_of_one_batch(name, framework):
+    (_, start, whole, _), (_, _, split, _) = (after_steps(name, framework, n) for n in (1, 4))
+    assert np.linalg.norm(split - whole) < 1e-4 * np.linalg.norm(whole - start)
+
+
+def test_pytorchs_running_statistics_are_those_of_the_first_of_four_ranks():
+    workload, _, _, ours = after_steps("cifar", "pytorch", 4, count=1)
+    model, _ = workload.init_model_fn(KEY)
+    batch = next(workload.batches("train", synthetic=True))
+    first = {key: rows[:2] for key, rows in batch.items()}
+    workload.model_fn(model, first, None, ForwardPassMode.TRAIN, None, True)
+    counted = [torch.full_like(b, 4) if b.ndim == 0 else b for b in model.buffers()]
+    np.testing.assert_allclose(ours, np.concatenate([np.ravel(b) for b in counted]), atol=1e-6)
+
+
+def test_auto_stays_within_an_official_gpus_share():
+    resnet, warnings = find_facts("imagenet_resnet"), []
+    counts = [micro_batch_count("auto", resnet, rows, print) for rows in (1024, 512, 256, 128, 700)]
+    assert counts == [4, 2, 1, 1, 4]
+    assert micro_batch_count("auto", replace(resnet, batch_size=1), 7, print) == 7
+    assert micro_batch_count(4, find_facts("ogbg"), 512, warnings.append) == len(warnings) == 1
+    with pytest.raises(algoray.UsageError, match="Use --micro-batches 4"):
+        micro_batch_count(3, resnet, 1024, print)
+
+
+def test_a_submission_that_does_not_split_its_batches_is_refused(tmp_path):
+    submission = ROOT / "tests/submissions/idle.py"
+    with pytest.raises(algoray.UsageError, match="does not support --micro-batches"):
+        algoray.run("digits", "jax", submission, micro_batches=2, in_process=True, out=tmp_path)

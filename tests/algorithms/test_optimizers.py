@@ -1,0 +1,128 @@
+"""`--optimizer`, and the submission that `algoray new --from-optimizer` writes."""
+
+import types
+from pathlib import Path
+
+import pytest
+
+import algoray
+from algoray.algorithms.optimizer import optimizer_arguments
+from algoray.cli.new import new
+from tests.launch import interrupted, steps, train
+
+OWN = {
+    "pytorch": """
+import torch
+
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.5, pull=0.0):
+        super().__init__(params, {"lr": lr, "pull": pull})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for w in group["params"]:
+                m = self.state[w].setdefault("m", torch.zeros_like(w)).lerp_(w.grad, 0.1)
+                w -= group["lr"] * (m + group["pull"] * w)
+""",
+    "jax": """
+import optax
+
+def Mine(learning_rate=0.5, pull=0.0):
+    smooth = optax.ema(0.9, debias=False)
+    return optax.chain(smooth, optax.add_decayed_weights(pull), optax.scale(-learning_rate))
+""",
+}
+POINT = {"warmup_factor": 0.001, "label_smoothing": 0.1, "grad_clip": 0.3}
+ADAMW = {"pytorch": "torch.optim.AdamW", "jax": "optax.adamw"}
+both = pytest.mark.parametrize("framework", ["jax", "pytorch"])
+
+
+def run(out, **options):
+    return algoray.run(
+        "digits", in_process=True, out=out, seed=0, quiet=True, **steps(20), **options
+    )
+
+
+def loss(result):
+    return result.metrics["validation/loss"]
+
+
+@both
+def test_a_librarys_adamw_takes_the_steps_of_the_built_in_one(framework, tmp_path):
+    point = {
+        **POINT,
+        "learning_rate": 0.01,
+        "one_minus_beta1": 0.2,
+        "beta2": 0.9,
+        "weight_decay": 1,
+    }
+    theirs = run(tmp_path, optimizer=ADAMW[framework], hparams=point, ruleset="external")
+    assert (theirs.framework, theirs.submission, theirs.warnings) == (
+        framework,
+        ADAMW[framework],
+        [],
+    )
+    ours = run(tmp_path, submission="adamw", framework=framework, hparams=point, ruleset="external")
+    assert loss(theirs) == pytest.approx(loss(ours), rel=1e-4)
+
+
+@pytest.mark.slow
+@both
+def test_a_written_out_optimizer_trains_as_it_did_in_the_step(framework, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(OWN[framework])
+    options = {"hparams": {**POINT, "pull": 0.01, "typo": 1}, "ruleset": "external"}
+    direct = run("out", optimizer="mine.py:Mine", **options)
+    assert direct.submission == "mine.Mine" and loss(direct) < 2.2
+    assert len(direct.warnings) == 1 and "typo" in direct.warnings[0]
+    new(Path("written"), from_optimizer="mine.py:Mine")
+    assert "algoray" not in Path("written/submission.py").read_text()
+    assert loss(run("out", submission="written", **options)) == pytest.approx(
+        loss(direct), rel=1e-4
+    )
+
+
+@pytest.mark.release
+@both
+@pytest.mark.parametrize("shard", ["none", "optimizer", "full"])
+def test_an_optimizer_shards_splits_its_batches_and_resumes(framework, shard, tmp_path):
+    options = {"optimizer": ADAMW[framework], "hparams": POINT, **steps(6)}
+    alone = train("digits", framework, tmp_path / "alone", **options)
+    options |= {"shard": shard, "micro_batches": 2, "eval_period": 3600}
+    unbroken = train("digits", framework, tmp_path / "two", 2, **options)
+    assert loss(unbroken) == pytest.approx(loss(alone), abs=1e-5)
+    interrupted(unbroken, after_step=1)
+    resumed = train("digits", framework, tmp_path / "two", 2, resume=True, **options)
+    assert resumed.weights_digest == unbroken.weights_digest
+
+
+def test_arguments_come_from_the_hyperparameters_under_either_librarys_names():
+    def torch_like(params, lr=0.3, betas=(0.8, 0.7), eps=0.0): ...
+    def optax_like(learning_rate, b1=0.9, b2=0.99, **more): ...
+
+    point = types.SimpleNamespace(beta2=0.5, eps=1.0, grad_clip=2.0)
+    assert optimizer_arguments(torch_like, point) == ("lr", 0.3, {"betas": (0.8, 0.5), "eps": 1.0})
+    point.one_minus_beta1, point.lr = 0.25, 0.1
+    found = optimizer_arguments(optax_like, point)
+    assert found == ("learning_rate", 0.1, {"b1": 0.75, "b2": 0.5, "eps": 1.0})
+    assert optimizer_arguments(optax_like, None) == ("learning_rate", 1e-3, {})
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"optimizer": "adamw"}, "--optimizer cannot be 'adamw'"),
+        ({"optimizer": "absent.py:Adam"}, "absent.py does not exist"),
+        ({"optimizer": "optax.lion", "submission": "muon"}, "Give one"),
+        ({"optimizer": "optax.lion", "framework": "pytorch"}, "Use --framework jax"),
+        ({"optimizer": "some_library.Adam"}, "Add --framework"),
+        ({"optimizer": "some_library.Adam", "framework": "pytorch"}, "needs the module"),
+        ({"optimizer": "torch.optim.Adamw"}, "Did you mean AdamW"),
+        ({"optimizer": "torch.nn.ReLU"}, "cannot be called"),
+        ({"optimizer": "optax.lion", "hparams": {"learning_rate": -1}}, "cannot be -1"),
+    ],
+)
+def test_a_bad_optimizer_is_explained(tmp_path, options, complaint):
+    with pytest.raises(algoray.UsageError, match=complaint):
+        run(tmp_path, **options)

@@ -1,0 +1,135 @@
+"""Workloads of the user's own, and reading any workload's batches."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import algoray
+from algoray.algorithms.starter import write_workload
+from algoray.runner.spec import ForwardPassMode
+from algoray.workloads.custom import loading
+from tests import launch
+from tests.launch import steps
+
+both = pytest.mark.parametrize("framework", ["jax", "pytorch"])
+REGRESSION = """
+import algoray, numpy as np
+from flax import linen
+from torch import nn
+
+class Jax(linen.Module):
+    @linen.compact
+    def __call__(self, x, train, dropout_rate):
+        x = linen.BatchNorm(use_running_average=not train)(linen.Dense(4, name="z")(x))
+        return linen.Dense(1, name="a")(linen.Dropout(dropout_rate, deterministic=not train)(x))
+
+class Torch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.z, self.bn, self.a = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)
+
+    def forward(self, x, dropout_rate):
+        return self.a(nn.functional.dropout(self.bn(self.z(x)), dropout_rate))
+
+x = np.random.default_rng(0).normal(size=(70, 3))
+WORKLOAD = algoray.CustomWorkload(
+    name="line", data=lambda _: dict.fromkeys(["train", "validation"], (x, x[:, :1])),
+    torch_model=Torch, jax_model=Jax, loss="squared_error",
+    metrics={"error": lambda outputs, targets: abs(outputs - targets)},
+    target_metric="error", higher_is_better=False, target=0.1,
+    budget_s=9, eval_period_s=9, step_hint=60, batch_size=16,
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_workload_is_remembered(monkeypatch):
+    monkeypatch.setattr(loading, "_known", {})
+
+
+def run(workload, framework, out, **options):
+    return algoray.run(
+        str(workload), framework, in_process=True, out=out, seed=0, quiet=True, **options
+    )
+
+
+@pytest.mark.slow
+@both
+def test_a_model_with_statistics_dropout_and_a_metric_of_its_own_trains(framework, tmp_path):
+    (file := tmp_path / "mine.py").write_text(REGRESSION)
+    point = {"learning_rate": 0.05, "dropout_rate": 0.0}
+    result = run(file, framework, tmp_path, hparams=point, **steps(60))
+    assert (result.workload, result.metrics["validation/num_examples"]) == ("line", 70)
+    assert result.metrics["validation/error"] < 0.5
+    assert any(text.startswith("workload: your own") for text in result.departures)
+    workload = algoray.load_workload(str(file), framework)
+    outputs = {
+        name.partition(".")[0] for name in workload.param_shapes if workload.is_output_params(name)
+    }
+    assert outputs == {"a"}
+
+
+@both
+def test_batches_feed_the_model_and_cover_a_split_once(framework):
+    workload, key = algoray.load_workload("digits", framework), np.zeros(2, np.uint32)
+    batches = list(workload.batches("validation", 100))
+    assert [float(batch["weights"].sum()) for batch in batches] == [100, 100, 70]
+    params, state = workload.init_model_fn(key)
+    batch = next(workload.batches("train"))
+    logits, _ = workload.model_fn(params, batch, state, ForwardPassMode.EVAL, key, False)
+    assert workload.loss_fn(batch["targets"], logits)["n_valid_examples"] == 64
+    with pytest.raises(algoray.UsageError, match="Did you mean 'validation'"):
+        workload.batches("valid")
+
+
+def test_an_installed_packages_workload_is_found_by_its_name(tmp_path, monkeypatch):
+    write_workload(tmp_path / "spirals.py")
+    (info := tmp_path / "spirals-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: spirals\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[algoray.workloads]\nspirals = spirals:WORKLOAD\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(loading, "installed", loading.installed.__wrapped__)
+    try:
+        assert run("spirals", "pytorch", tmp_path / "out", **steps(2)).steps == 2
+    finally:
+        sys.modules.pop("spirals", None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("WORKLOAD =", "OTHER =", "defines no WORKLOAD"),
+        ("import numpy", "import nompy", r"(?s)spirals.py.*No module named 'nompy'"),
+        ('name="spirals"', 'name="My Spirals"', "name cannot be 'My Spirals'"),
+        ('name="spirals"', 'name="mnist_two"', "would be taken for mnist"),
+        ('metric="accuracy"', 'metric="f1"', "one of loss, accuracy"),
+        ("step_hint=4_000", "step_hint=0", "step_hint cannot be 0"),
+        ("torch_model=torch_model,", "", "has no torch_model.*--framework jax"),
+        ('"validation":', '"val":', "returned the keys"),
+        ("classes[:2_000]", "classes[:1_999]", "2,000 inputs and 1,999 targets"),
+        ("classes[:2_000]", "classes[:2_000] - 1", "integer classes counted from 0"),
+        ("points[:2_000]", "points[:2_000] * np.nan", "NaN or infinite"),
+    ],
+)
+def test_a_bad_definition_is_explained(tmp_path, old, new, complaint):
+    (file,) = write_workload(tmp_path / "spirals.py")
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(algoray.UsageError, match=complaint):
+        run(file, "pytorch", tmp_path, max_steps=1)
+
+
+@pytest.mark.release
+@both
+def test_a_workload_in_a_temporary_folder_sweeps_on_two_ray_workers_and_scores(
+    framework, tmp_path, cluster
+):
+    launch.algoray("new", "spirals", "--workload", cwd=tmp_path)
+    where = "--framework", framework, "--workers", 2, "--device", "cpu", "--address", cluster
+    launch.algoray("sweep", "spirals.py", "--studies", 1, *where, cwd=tmp_path)
+    (stored,) = tmp_path.glob(f"results/nadamw/study_0/spirals_{framework}/trial_1")
+    assert algoray.Result.read(stored).status == "reached"
+    (tmp_path / "spirals.py").unlink()
+    scores = json.loads(launch.algoray("score", "results", "--json", cwd=tmp_path).stdout)
+    assert "spirals" in json.dumps(scores)
