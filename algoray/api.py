@@ -32,16 +32,16 @@ def run(
 
     The options are the flags of `algoray run`, with underscores. `hparams` is a file or a dict.
     """
-    from algoray.launch.run import plan_trial, run_plan
+    from algoray.launch.run import run_config
 
     given = _given(options, workload=workload, framework=framework, submission=submission)
-    return run_plan(plan_trial(build_config(RunConfig, given, config)), quiet=quiet)
+    return run_config(build_config(RunConfig, given, config), quiet=quiet)
 
 
 def sweep(
     workloads: str | Sequence[str] | None = None,
     framework: Framework | None = None,
-    submission: PathLike | None = None,
+    submission: PathLike | Sequence[PathLike] | None = None,
     *,
     config: PathLike | None = None,
     quiet: bool = False,
@@ -52,11 +52,10 @@ def sweep(
     The options are the flags of `algoray sweep`, with underscores. `search_space` is a file, a
     list of points or a dict of ranges. A trial that fails is among the results, and raises nothing.
     """
-    from algoray.launch.sweep import run_sweep
-    from algoray.trials.sweep.config import SweepConfig
+    from algoray.launch.sweep import configure, run_sweep
 
     given = _given(options, workloads=workloads, framework=framework, submission=submission)
-    return run_sweep(build_config(SweepConfig, given, config), quiet=quiet)
+    return run_sweep(configure(given, config), quiet=quiet)
 
 
 def trainable(

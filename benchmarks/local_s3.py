@@ -15,9 +15,10 @@ PROGRAM = shutil.which("minio") or shutil.which("minio", path=Path(sys.prefix) /
 _MAKE_BUCKET = """
 import sys, time
 from pyarrow import fs
+uri = sys.argv[1] + "&allow_bucket_creation=1"
 for _ in range(100):
     try:
-        sys.exit(fs.FileSystem.from_uri(sys.argv[1] + "&allow_bucket_creation=1")[0].create_dir("runs"))
+        sys.exit(fs.FileSystem.from_uri(uri)[0].create_dir("runs"))
     except OSError:
         time.sleep(0.3)
 sys.exit("The S3 server has not come up.")

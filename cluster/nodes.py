@@ -76,7 +76,9 @@ def possible(options: Options) -> list[Node]:
 
 def _per_worker(layout: Layout, options: Options) -> dict[str, float]:
     """Return what each worker holds; on GPUs, the CPUs are left to the loaders."""
-    held: dict[str, float] = {"GPU": layout.devices_per_worker} if layout.gpu else {"CPU": 1}
+    held: dict[str, float] = (
+        {"GPU": layout.devices_per_worker * layout.gpu_share} if layout.gpu else {"CPU": 1}
+    )
     if wanted := layout.accelerator:
         kinds = [n.accelerator or wanted for n in possible(options) if has_gpus_of(n, wanted)]
         held[_ACCELERATOR + min(kinds, key=len, default=wanted)] = 0.001

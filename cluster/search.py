@@ -15,8 +15,8 @@ from algoray.runner.errors import UsageError
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.options.search_space import PointList, Range, SearchSpace
 from algoray.runner.progress import Ending
-from algoray.trials.sweep.objective import cost, watched_metric
-from algoray.trials.sweep.planning import Design
+from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.trial import SweepTrial
 
 Made = TypeVar("Made")
@@ -62,31 +62,36 @@ def check(search: Any, scheduler: Any) -> None:
         )
 
 
-def schedulers(design: Design) -> PerStudy[TrialScheduler]:
+def schedulers(config: SweepConfig) -> PerStudy[TrialScheduler]:
     def asha(trial: SweepTrial) -> TrialScheduler:
         schedule = trial.plan.schedule
         clock: str = "score"
         end: Any = schedule.budget_s
         first: Any = schedule.eval_period_s
-        if schedule.max_steps and schedule.eval_every_steps:
+        if schedule.max_steps and (schedule.eval_every_steps or config.objective):
             # One more, or ASHA would take a trial's last evaluation for a reason to stop it.
-            clock, end, first = "global_step", schedule.max_steps + 1, schedule.eval_every_steps
+            clock, end, first = (
+                "global_step",
+                schedule.max_steps + 1,
+                schedule.eval_every_steps or 1,
+            )
         grace = min(max(first, end / 9), end)
         return ASHAScheduler(time_attr=clock, max_t=end, grace_period=grace, reduction_factor=3)
 
     def adapt(scheduler: TrialScheduler, trial: SweepTrial) -> None:
         if not scheduler.metric:
-            scheduler.set_search_properties(*watched_metric(design.config, trial.plan))
+            objective = Objective.of(config, trial.plan)
+            scheduler.set_search_properties(objective.column, objective.mode)
 
-    return PerStudy(design.config.scheduler, asha, adapt)
+    return PerStudy(config.scheduler, asha, adapt)
 
 
 class Searchers:
     """A sweep's `Search`. Unless a searcher names a metric of its own, it minimises `cost`."""
 
-    def __init__(self, design: Design) -> None:
-        self._design = design
-        self._of = PerStudy(design.config.search, self._optuna, self._adapt)
+    def __init__(self, config: SweepConfig) -> None:
+        self._config = config
+        self._of = PerStudy(config.search, self._optuna, self._adapt)
         self._suggested: set[SweepTrial] = set()
 
     def _optuna(self, trial: SweepTrial) -> Searcher:
@@ -94,7 +99,7 @@ class Searchers:
         from ray.tune.search.optuna import OptunaSearch
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        random_trials = min(max(self._design.trials // 3, 2), 10)
+        random_trials = min(max((self._config.trials or 5) // 3, 2), 10)
         seed = secrets.randbits(31) if trial.begun else trial.plan.seed  # No first points twice.
         return OptunaSearch(
             sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials)
@@ -102,7 +107,7 @@ class Searchers:
 
     def _adapt(self, searcher: Searcher, trial: SweepTrial) -> None:
         metric, mode = (None, None) if searcher.metric else ("cost", "min")
-        searcher.set_search_properties(metric, mode, _domains(self._design.space_of(trial.plan)))
+        searcher.set_search_properties(metric, mode, _domains(trial.space))
 
     def suggest(self, trial: SweepTrial) -> Point | Ending | None:
         with warnings.catch_warnings(action="ignore"):  # Optuna's, of choices that are lists.
@@ -110,7 +115,7 @@ class Searchers:
         if chosen is None or chosen == Searcher.FINISHED:
             return chosen and "scheduler"
         self._suggested.add(trial)
-        space = self._design.space_of(trial.plan)
+        space = trial.space
         if isinstance(space, PointList) and _POINT in chosen:
             return dict(space.points[chosen[_POINT]])
         plain = {name: v.item() if hasattr(v, "item") else v for name, v in chosen.items()}
@@ -121,9 +126,11 @@ class Searchers:
             self._of(trial).on_trial_result(trial.key, row)
 
     def tell(self, trial: SweepTrial) -> None:
-        result, space = trial.result, self._design.space_of(trial.plan)
+        result, space = trial.result, trial.space
         assert result, "told of results only"
-        figures: dict[str, Any] = {**result.metrics, "cost": cost(self._design.config, trial)}
+        rows = trial.read_evaluations() if self._config.objective else []
+        cost = Objective.of(self._config, trial.plan).cost(result, rows)
+        figures: dict[str, Any] = {**result.metrics, "cost": cost}
         if trial in self._suggested:
             self._of(trial).on_trial_complete(
                 trial.key, figures if result.steps else None, not result.steps
@@ -139,7 +146,8 @@ class Searchers:
                 )
 
 
-def _domains(space: SearchSpace) -> dict[str, Any]:
+def _domains(space: SearchSpace | None) -> dict[str, Any]:
+    assert space, "a search needs external tuning"
     if isinstance(space, PointList):
         return {_POINT: tune.choice(list(range(len(space.points))))}
     domains: dict[str, Any] = {}

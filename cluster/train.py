@@ -102,6 +102,9 @@ class _Fit(threading.Thread):
         self._environment: dict[str, Any] = {
             "env_vars": {"OMP_NUM_THREADS": str(self.layout.threads)}
         }
+        if (share := self.layout.gpu_share) < 1:
+            # Else JAX takes most of the card for itself at once.
+            self._environment["env_vars"]["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{0.8 * share:.3f}"
         if requirements:
             self._environment["pip"] = requirements
         self.placement_group: Any = None

@@ -26,7 +26,6 @@ from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
 from algoray.trials.driver.monitor import TICK_S
 from algoray.trials.messages import Ended, Layout, Plan, WorkerStatus
-from algoray.trials.sweep.planning import Design
 from algoray.trials.sweep.scheduler import SweepScheduler
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
@@ -181,9 +180,9 @@ class _Trials(_Unsaved, Searcher):
 class _ByStudy(_Unsaved, FIFOScheduler):
     """Hands each trial to its study's scheduler."""
 
-    def __init__(self, trials: _Trials, design: Design) -> None:
+    def __init__(self, trials: _Trials) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._trials, self._per_study = trials, search.schedulers(design)
+        self._trials, self._per_study = trials, search.schedulers(trials.scheduler.config)
 
     def _of(self, trial: Any) -> TrialScheduler:
         return self._per_study(self._trials.by_id[trial.trial_id])
@@ -231,27 +230,27 @@ class _Ticker(_Unsaved, tune.Callback):
 
 
 def tune_all(
-    scheduler: SweepScheduler, design: Design, layout: Layout, requirements: Sequence[str]
+    scheduler: SweepScheduler, name: str, layout: Layout, requirements: Sequence[str]
 ) -> None:
     """Run trials until the scheduler has no more, and keep Tune's experiment with the results."""
     trials, mailbox = _Trials(scheduler), scheduler.mailbox
     shared = {"scheduler": scheduler.address, "layout": layout, "requirements": requirements}
-    place = storage.join(design.config.out, ".tune")
+    place = storage.join(scheduler.config.out, ".tune")
     with storage.opened(place) as store, environment(_SETTINGS):
-        store.remove(design.name)
+        store.remove(name)
         try:
             tune.Tuner(
                 beside_the_driver(tune.with_parameters(Trial, mailbox=mailbox, **shared)),
                 tune_config=tune.TuneConfig(
                     search_alg=trials,
-                    scheduler=_ByStudy(trials, design) if design.config.scheduler else None,
+                    scheduler=_ByStudy(trials) if scheduler.config.scheduler else None,
                     num_samples=-1,
                     # Only the supervisor is reused; every trial's workers are new processes.
                     reuse_actors=True,
                     trial_dirname_creator=lambda trial: trial.trial_id,
                 ),
                 run_config=tune.RunConfig(
-                    name=design.name,
+                    name=name,
                     storage_path=str(store.path),
                     verbose=0,
                     callbacks=[JsonLoggerCallback(), _Ticker(trials)],
@@ -262,4 +261,4 @@ def tune_all(
             with suppress(AlgorayError, OSError):
                 for trial in scheduler.running.values():
                     scheduler.steer(trial, Control(abort=True))
-                store.push(design.name)
+                store.push(name)

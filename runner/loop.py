@@ -80,6 +80,8 @@ class Loop:
         self.learner.eval_results[:] = map(_pair, progress.evaluations)
         if progress.evaluations:
             self._last_eval_unix_s = self.peers.decide(time.time)
+        if progress.ending == "max_steps" and progress.step != self.schedule.max_steps:
+            progress.ending = None  # It has been given more steps.
         if progress.ending in ("pruned", "gave_up"):
             # Its sweep wants it after all, with the evaluation that pruning may have spared it.
             self._show_train_state()
@@ -177,7 +179,7 @@ class Loop:
         progress, schedule, state = self.progress, self.schedule, self.learner.state
         row = self.evaluate(state, ["validation"])
         reached = schedule.first_hit([row]) is not None
-        if reached or complete or schedule.eval_splits == "all":
+        if reached or complete or schedule.eval_splits == "all" or self._may_be_last():
             row |= self.evaluate(state, ["eval_train", "test"])
         self.clock.switch("logging_s")
         self._last_eval_unix_s = self.peers.decide(time.time)
@@ -198,6 +200,20 @@ class Loop:
         if diverged(row):
             return "diverged"
         return "target" if reached and schedule.stop_at_target else complete
+
+    def _may_be_last(self) -> bool:
+        """Say whether the budget may be spent before the next evaluation, which can come late."""
+        progress, schedule = self.progress, self.schedule
+        step, clock_s = (
+            progress.evaluations[-1][name] if progress.evaluations else 0
+            for name in ("global_step", "score")
+        )
+        gap_s = progress.submission_s - clock_s
+        if schedule.eval_every_steps:
+            gap_s *= schedule.eval_every_steps / (progress.step - step) if step else 1
+        else:
+            gap_s = max(gap_s, schedule.eval_period_s)
+        return progress.submission_s + 2 * gap_s >= schedule.budget_s
 
     def _show_train_state(self) -> None:
         progress, shown = self.progress, self.learner.train_state

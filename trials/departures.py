@@ -37,6 +37,8 @@ def of_plan(plan: Plan) -> Iterator[str]:
         yield "data: synthetic"
     if config.batch_size:
         yield f"batch: {config.batch_size}, set from outside the submission"
+    if (config.gpus_per_trial or 1) < 1:
+        yield f"shared_gpu: {config.gpus_per_trial:g} of a card, so only steps compare, not seconds"
     if config.micro_batches != 1:
         yield f"micro_batches: {config.micro_batches}; batch statistics span one micro-batch"
     if config.ruleset == "self" and config.hparams is not None:

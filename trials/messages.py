@@ -37,6 +37,8 @@ class Layout:
     accelerator: str | None = None
     # For each worker's operations on the CPU.
     threads: int = 1
+    # The part of each GPU that the trial holds.
+    gpu_share: float = 1
 
     @property
     def workers(self) -> int:
@@ -49,6 +51,8 @@ class Layout:
     def __str__(self) -> str:
         kind = f"{self.accelerator or ''} GPU".strip() if self.gpu else "CPU device"
         parts = (self.workers, "worker"), (self.devices, kind), (len(self.per_node), "node")
+        if self.gpu_share < 1:
+            return f"1 worker with {self.gpu_share:g} of a {kind}"
         return "{} with {} on {}".format(*(counted(*part) for part in parts))
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -44,6 +45,11 @@ def dispatch(arguments: list[str]) -> None:
     """Run one command line; errors are raised."""
     from algoray.runner.errors import UsageError, unknown
 
+    # The flag's value is optional, which the parser cannot say.
+    arguments = [
+        "--give-up=true" if word == "--give-up" and not re.match(r"[-+.]?\d", after) else word
+        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
     name = arguments[0] if arguments else "--help"
     if name in ("--help", "-h", "help", "--version"):
         print(__version__ if name == "--version" else _overview())

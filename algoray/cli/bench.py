@@ -16,18 +16,26 @@ from algoray.runner.system.files import strict_json
 
 app = cyclopts.App(name="bench", help="Measure the speed of data loading and of steps.")
 
-_DATA_OPTIONS = ("data_dir", "local_cache", "synthetic", "size", "batch_size", "in_process")
+_DATA_OPTIONS = (
+    "data_dir",
+    "local_cache",
+    "synthetic",
+    "size",
+    "batch_size",
+    "in_process",
+    "framework",
+    "official_faults",
+)
 _STEP_OPTIONS = (
     *_DATA_OPTIONS,
     *(
-        "framework",
+        "micro_batches",
         "submission",
         "precision",
         "torch_compile",
         "shard",
         "loader_workers",
         "loader_placement",
-        "official_faults",
     ),
     *("workers", "devices_per_worker", "device", "nodes", "gpus_per_node", "accelerator"),
     *("address", "wait_for_nodes"),
@@ -77,7 +85,7 @@ def data(
     if any(not 0 <= count <= _MOST_LOADERS for count in loader_workers or ()):
         raise UsageError(f"--loader-workers takes counts from 0 to {_MOST_LOADERS}.")
     given = settle_locations(build_config(Options, options))
-    facts = find_facts(workload, given.size)
+    facts = find_facts(workload, given.size, given.official_faults, given.framework)
     require_modules(facts.needs, f"The workload {facts.name}")
     with output_kept_for_json(json), ExitStack() as stack:
         reopen = opener(facts, given)

@@ -11,7 +11,7 @@ _OPTIONS = (
     *("framework", "out", "data_dir", "local_cache", "synthetic", "size", "precision"),
     *("workers", "devices_per_worker", "device", "nodes", "gpus_per_node", "accelerator"),
     *("in_process", "address", "wait_for_nodes", "frozen_after", "loader_workers"),
-    *("loader_placement", "torch_compile", "official_faults"),
+    *("loader_placement", "torch_compile", "micro_batches", "gpus_per_trial", "official_faults"),
 )
 
 

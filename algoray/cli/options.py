@@ -10,12 +10,44 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from algoray.runner.control import Control
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Switch = Annotated[bool, Parameter(negative=())]
+
+
+# The options that a newcomer needs, which help shows first, and then the rest by subject.
+FIRST = Group("Start here", sort_key=0)
+_SUBJECTS = {
+    FIRST: (
+        "submission optimizer framework hparams set search_space objective max_steps seed out "
+        "in_process resume time_scale"
+    ),
+    Group("Tuning", sort_key=1): (
+        "ruleset studies trials grid seeds objective_at objective_mode prune scheduler search"
+    ),
+    Group("Cost", sort_key=2): (
+        "dry_run max_concurrent time_limit max_gpu_hours give_up gpus_per_trial micro_batches"
+    ),
+    Group("The clock and evaluation", sort_key=3): (
+        "budget eval_period eval_every_steps eval_splits eval_batch_size step_hint target "
+        "stop_at_target"
+    ),
+    Group("Results and checkpoints", sort_key=4): (
+        "name study trial overwrite stored_code init_from keep_checkpoints checkpoint_every "
+        "wandb profile config json"
+    ),
+    Group("Data", sort_key=5): "data_dir synthetic local_cache loader_workers loader_placement",
+    Group("Where it runs", sort_key=6): (
+        "workers devices_per_worker device nodes gpus_per_node accelerator address "
+        "wait_for_nodes max_restarts frozen_after install_requirements"
+    ),
+}
+_GROUPS = {name: group for group, names in _SUBJECTS.items() for name in names.split()}
+_OTHER = Group("What is trained, and how", sort_key=7)
+Repeated = Annotated[list[str] | None, Parameter(negative=())]
 
 
 def _flag_type(annotation: Any) -> Any:
@@ -27,6 +59,12 @@ def _flag_type(annotation: Any) -> Any:
     if kinds == [bool] or (len(kinds) == 1 and typing.get_origin(kinds[0]) is Literal):
         return kinds[0]
     return str
+
+
+def _grouped(parameter: inspect.Parameter) -> inspect.Parameter:
+    named = parameter.kind == parameter.KEYWORD_ONLY
+    about = Parameter(group=_GROUPS.get(parameter.name, _OTHER) if named else FIRST)
+    return parameter.replace(annotation=Annotated[parameter.annotation, about])
 
 
 def with_options(
@@ -53,6 +91,8 @@ def with_options(
             annotation = Annotated[kind | None, about]  # type: ignore[valid-type]
             keyword = inspect.Parameter.KEYWORD_ONLY
             added.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+        if not only:
+            own, added = ([_grouped(parameter) for parameter in some] for some in (own, added))
         command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
         return command

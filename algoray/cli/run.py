@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from algoray import api
-from algoray.cli.options import Switch, output_kept_for_json, with_options
+from algoray.cli.options import Repeated, Switch, output_kept_for_json, with_options
 from algoray.runner.options.config import RunConfig
 
 
@@ -13,6 +13,7 @@ def run(
     workload: str | None = None,
     *,
     hparams: Path | None = None,
+    set: Repeated = None,
     config: Path | None = None,
     json: Switch = False,
     **options: Any,
@@ -25,6 +26,8 @@ def run(
         One of `algoray workloads`.
     hparams
         A JSON or YAML file with one flat object of hyperparameters.
+    set
+        One hyperparameter, as in learning_rate=3e-3, over any file's value; repeatable.
     config
         A JSON, YAML or TOML file of these options; flags win over it.
     json
@@ -33,5 +36,5 @@ def run(
     from algoray.trials.driver.console import summary
 
     with output_kept_for_json(json):
-        result = api.run(workload, hparams=hparams, config=config, **options)
+        result = api.run(workload, hparams=hparams, set=set, config=config, **options)
     print(result.to_json().rstrip() if json else summary(result))

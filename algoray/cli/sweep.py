@@ -3,11 +3,12 @@
 import collections
 import json as json_module
 import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from algoray import api
-from algoray.cli.options import Switch, output_kept_for_json, with_options
+from algoray.cli.options import Repeated, Switch, output_kept_for_json, with_options
 from algoray.cli.tables import print_table
 from algoray.runner.errors import TrialError
 from algoray.trials.sweep.config import SweepConfig
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 @with_options(SweepConfig)
 def sweep(
     *workloads: str,
+    submission: Repeated = None,
+    optimizer: Repeated = None,
+    set: Repeated = None,
     hparams: Path | None = None,
     config: Path | None = None,
     json: Switch = False,
@@ -30,6 +34,12 @@ def sweep(
     ----------
     workloads
         Names from `algoray workloads`, or `all`, or `qualification`.
+    submission
+        A built-in algorithm, or a submission's file or folder; repeatable. Default: nadamw.
+    optimizer
+        An optimizer for the built-in step, such as my_file.py:MyAdam or optax.lion; repeatable.
+    set
+        One hyperparameter for every point, as in weight_decay=0.1; repeatable.
     hparams
         One point for all trials, in place of a search space.
     config
@@ -38,50 +48,91 @@ def sweep(
         Print the result as JSON, and nothing else, on standard output.
     """
     with output_kept_for_json(json):
-        found = api.sweep(workloads or None, hparams=hparams, config=config, **options)
+        found = api.sweep(
+            workloads or None,
+            submission=submission,
+            optimizer=optimizer,
+            set=set,
+            hparams=hparams,
+            config=config,
+            **options,
+        )
     if json:
         print(found.to_json(), end="")
     else:
-        (_print_plan if found.dry_run else _print_times)(found)
+        (_print_plan if found.dry_run else _print_results)(found)
     if failed := [trial for trial in found.trials if trial.status == "failed"]:
         raise TrialError(
-            f"{len(failed)} of {len(found.plan)} trials failed, and count as misses; see "
+            f"{len(failed)} of {len(found.plan)} trials failed; see "
             f"{failed[0].folder}. --resume tries them again."
         )
 
 
-def _point(hparams: dict[str, Any] | None) -> str:
-    return json_module.dumps(hparams) if hparams else "-"
+def _points(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], Callable[[Any], list[str]]]:
+    """Return the names of the hyperparameters that vary, and what gives a point's cells."""
+    points = [row["hparams"] or {} for row in rows]
+    names = dict.fromkeys(name for point in points for name in point)
+    varying = [name for name in names if any(p.get(name) != points[0].get(name) for p in points)]
+    return varying, lambda point: [_cell((point or {}).get(name)) for name in varying]
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def _print_trials(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str]) -> None:
+    names, cells = _points(rows)
+    place = ["submission"] * (len({row["submission"] for row in rows}) > 1) + [
+        "workload",
+        "study",
+        "trial",
+    ]
+    print_table(
+        [*place, *names, *columns.values()],
+        (
+            [*(row[k] for k in place), *cells(row["hparams"]), *(_cell(row[k]) for k in columns)]
+            for row in rows
+        ),
+    )
 
 
 def _print_plan(found: "SweepResult") -> None:
-    print_table(
-        ("workload", "study", "trial", "budget, s", "hyperparameters"),
-        (
-            (t["workload"], t["study"], t["trial"], f"{t['budget_s']:,g}", _point(t["hparams"]))
-            for t in found.plan
-        ),
+    _print_trials(
+        [t | {"budget_s": f"{t['budget_s']:,g}"} for t in found.plan], {"budget_s": "budget, s"}
     )
-    hours = found.worst_case_gpu_hours
     print(
-        f"\n{len(found.plan)} trials. Worst case, with every budget spent: "
-        f"{hours / found.gpus_per_trial:,.1f} hours on the clock, which at "
-        f"{found.gpus_per_trial} GPUs a trial is {hours:,.1f} GPU hours, plus evaluation."
+        f"\n{len(found.plan)} trials, each on {found.gpus_per_trial:g} GPUs. Evaluation "
+        "comes on top of these hours.\n"
+        f"Worst case, with every budget spent: {found.worst_case_gpu_hours:,.1f} GPU hours."
     )
+    if found.expected_gpu_hours is None:
+        print("That is at the official pace. For this hardware's, run `algoray calibrate` first.")
+    else:
+        print(
+            f"Expected, for a submission like the published ones: "
+            f"{found.expected_gpu_hours:,.1f} GPU hours, "
+            f"in {found.expected_hours:,.1f} hours with {found.at_once} at once."
+        )
 
 
-def _print_times(found: "SweepResult") -> None:
+def _print_results(found: "SweepResult") -> None:
     def seconds(time_s: float | None) -> str:
         return "miss" if time_s is None else f"{time_s:,.2f}"
 
+    metrics = {row["metric"] for row in found.table}
+    metric = metrics.pop() if len(metrics) == 1 else "value"
+    _print_trials(found.table, {"value": metric, "steps": "steps", "status": "status"})
+    ranked = any(each.best_value is not None for each in found.workloads.values())
+    print()
     print_table(
-        ("workload", "time, s", "studies, s", "best hyperparameters"),
+        ("workload", "time, s", "studies, s", *[f"mean {metric}"] * ranked, "best hyperparameters"),
         (
             (
                 name,
                 seconds(each.time_s) + ("" if each.complete else " (not final)"),
                 ", ".join(map(seconds, each.study_times_s)),
-                _point(each.best_hparams),
+                *[_cell(each.best_value)] * ranked,
+                json_module.dumps(each.best_hparams) if each.best_hparams else "-",
             )
             for name, each in found.workloads.items()
         ),
@@ -90,6 +141,8 @@ def _print_times(found: "SweepResult") -> None:
     if counts:
         print("\nTrials: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + ".")
     if left := len(found.plan) - len(found.trials):
-        print(f"{found.stopped_by} came with {left} trials unfinished. Carry on with --resume.")
+        print(
+            f"{found.stopped_by} stopped it with {left} trials unfinished. Carry on with --resume."
+        )
     else:
         print(f"Score it: algoray score {shlex.quote(found.out)}")

@@ -65,7 +65,7 @@ def _answers(plans: Sequence[Plan], job_of: Callable[[Plan], Job], view: View) -
     """Yield each plan's answer, from jobs that run one after another, each in fresh processes."""
     for plan in plans:
         check_here(plan)
-    with launcher_for(plans[0].config, plans[0].entry, None) as launcher:
+    with launcher_for(plans[0].config, [], None) as launcher:
         for plan in plans:
             view.say(f"Timing {plan.config.workload} in {plan.framework}.")
             layout = lay_out(plan, launcher.nodes(plan.config))

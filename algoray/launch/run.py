@@ -1,7 +1,7 @@
 """One trial from its options to its result, on whatever the options point to."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.trials.driver import console
+from algoray.trials.driver.folder import next_free
 from algoray.trials.driver.layout import Node, lay_out, this_machine
 from algoray.trials.driver.monitor import Launcher
 from algoray.trials.driver.plan import find_entry, make_plan, settle
@@ -40,11 +41,10 @@ def to_install(options: Options, entry: Entry) -> list[str]:
 
 
 @contextmanager
-def launcher_for(options: Options, entry: Entry, log: Path | None) -> Iterator[Launcher]:
+def launcher_for(options: Options, packages: Sequence[str], log: Path | None) -> Iterator[Launcher]:
     if options.in_process:
         yield InProcess()
         return
-    packages = to_install(options, entry)
     with connected(options.address, log):
         from algoray.cluster.train import OnRay
 
@@ -71,6 +71,12 @@ def plan_trial(config: RunConfig) -> Plan:
     return make_plan(settle(config, entry, local=local), entry, local=local)
 
 
+def run_config(config: RunConfig, *, quiet: bool = False) -> Result:
+    plan = plan_trial(config)
+    with next_free(plan) if config.trial == "next" else nullcontext(plan) as numbered:
+        return run_plan(numbered, quiet=quiet)
+
+
 def run_plan(plan: Plan, *, quiet: bool = False) -> Result:
     """Run a trial, unless it is finished already."""
     with ExitStack() as stack:
@@ -86,7 +92,9 @@ def run_plan(plan: Plan, *, quiet: bool = False) -> Result:
 def _connect(plan: Plan, store: storage.Store) -> Iterator[Launcher]:
     check_here(plan)
     try:
-        with launcher_for(plan.config, plan.entry, store.path / LOG) as launcher:
+        with launcher_for(
+            plan.config, to_install(plan.config, plan.entry), store.path / LOG
+        ) as launcher:
             yield launcher
     finally:
         with suppress(OSError, AlgorayError), storage.impatient():

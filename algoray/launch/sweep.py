@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import hashlib
+import os
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
-from algoray.launch.run import LOG, check_here, launcher_for, to_install, trains_here
-from algoray.runner.errors import WorkerLostError
+from algoray.launch.run import LOG, check_here, known_nodes, launcher_for, to_install, trains_here
+from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.facts import OFFICIAL_GPUS
-from algoray.runner.options.config import WAIT_S
+from algoray.runner.options.config import WAIT_S, build_config, read_options
+from algoray.runner.options.hyperparameters import read_assignments
 from algoray.runner.wording import counted
 from algoray.trials.driver import interrupts
 from algoray.trials.driver.console import live_display
@@ -20,6 +25,7 @@ from algoray.trials.messages import Layout, Plan
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep, SweepConsole
 from algoray.trials.sweep.folders import WorkloadFolders
+from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import Design, design
 from algoray.trials.sweep.scheduler import Search, SweepScheduler
 from algoray.trials.sweep.summary import SweepResult, summarise
@@ -28,24 +34,73 @@ from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 _COUNT_NODES_EVERY_S = 2.0
 
 
-def run_sweep(config: SweepConfig, *, quiet: bool = False) -> SweepResult:
-    began = time.monotonic()
-    entry, local = find_entry(config), trains_here(config) and not config.dry_run
-    sweep = design(settle(config, entry, local=local), entry, local=local)
-    config, search = sweep.config, _search(sweep)
+def configure(given: Mapping[str, Any], file: str | os.PathLike[str] | None) -> list[SweepConfig]:
+    """Return a configuration for each submission and optimizer that is named."""
+    kinds, stored = ("submission", "optimizer"), read_options(file, SweepConfig)
+    source = given if any(kind in given for kind in kinds) else stored
+    named = [(kind, each) for kind in kinds for each in _listed(source.get(kind))]
+    fixed = read_assignments(stored.get("set")) | read_assignments(given.get("set"))
+    shared = {k: v for k, v in {**stored, **given, "set": fixed}.items() if k not in kinds}
+    return [build_config(SweepConfig, {**shared, kind: each}) for kind, each in named] or [
+        build_config(SweepConfig, shared)
+    ]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
+
+
+def _designs(configs: Sequence[SweepConfig]) -> list[Design]:
+    entries = [find_entry(config) for config in configs]
+    local = trains_here(configs[0]) and not configs[0].dry_run
+    # A built-in algorithm runs in either framework, and takes that of the others.
+    own = [
+        settle(c, e, local=local).framework
+        for c, e in zip(configs, entries, strict=True)
+        if e.bundle or e.optimizer
+    ]
+    # One seed for all, so that they are compared on the same weights and batches.
+    alike: dict[str, Any] = {"framework": own[0]} if own else {}
+    if len(configs) > 1 and configs[0].seed is None and not configs[0].resume:
+        alike["seed"] = secrets.randbits(31)
+    designs = [
+        design(settle(config.model_copy(update=alike), entry, local=local), entry, local=local)
+        for config, entry in zip(configs, entries, strict=True)
+    ]
+    if len({each.name for each in designs}) < len(designs):
+        raise UsageError(
+            f"Two submissions would share a folder: {', '.join(each.name for each in designs)}. "
+            "Leave --name out, rename one, or sweep them one at a time."
+        )
+    return designs
+
+
+def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepResult:
+    began, designs = time.monotonic(), _designs(configs)
+    config, search = designs[0].config, _search(designs[0].config)
+    groups = {
+        f"{d.name}/{w}" if len(designs) > 1 else w: (d, w) for d in designs for w in d.workloads
+    }
     if config.dry_run:
-        plans = [plan for workload in sweep.workloads for plan in sweep.plans(workload)]
-        return summarise(list(map(SweepTrial, plans)), _gpus(config), dry_run=True)
+        trials = [
+            SweepTrial(plan, group=name) for name, (d, w) in groups.items() for plan in d.plans(w)
+        ]
+        return summarise(config, trials, *_likely_hardware(config))
     with ExitStack() as stack:
-        folders = [WorkloadFolders(sweep, workload, stack) for workload in sweep.workloads]
+        folders = [WorkloadFolders(d, w, stack, name) for name, (d, w) in groups.items()]
         trials = [trial for workload in folders for trial in workload.trials]
-        if not (
-            firsts := list({t.planned.workload: t.plan for t in trials if not t.result}.values())
-        ):
-            return summarise(trials, _gpus(config))
+        if not (firsts := list({t.group: t.plan for t in trials if not t.result}.values())):
+            return summarise(config, trials, *_likely_hardware(config))
         for plan in firsts:
+            Objective.of(config, plan)
             check_here(plan)
-        launcher = stack.enter_context(launcher_for(config, entry, folders[0].store.path / LOG))
+        packages = [
+            line
+            for each in designs
+            if each.entry.bundle
+            for line in to_install(each.config, each.entry)
+        ]
+        launcher = stack.enter_context(launcher_for(config, packages, folders[0].store.path / LOG))
         left = sum(not trial.result for trial in trials)
         layout, at_once = _share_out(config, firsts, launcher, left)
         view = QuietSweep() if quiet else SweepConsole(stack.enter_context(live_display()))
@@ -63,7 +118,7 @@ def run_sweep(config: SweepConfig, *, quiet: bool = False) -> SweepResult:
             signals,
             view,
             lambda: room(time.monotonic() // _COUNT_NODES_EVERY_S),
-            layout.devices,
+            layout.devices * layout.gpu_share,
             began,
             search,
         )
@@ -72,31 +127,38 @@ def run_sweep(config: SweepConfig, *, quiet: bool = False) -> SweepResult:
         else:
             from algoray.cluster.tuning import tune_all
 
-            tune_all(scheduler, sweep, layout, to_install(config, entry))
+            # No other sweep under this root has the name at the same time.
+            digest = hashlib.sha256(f"{[(d.name, d.workloads) for d in designs]}".encode())
+            name = f"{designs[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
+            tune_all(scheduler, name, layout, packages)
     if signals.number:
         raise interrupts.Interrupted(signals.number)
+    if scheduler.mistake:
+        raise scheduler.mistake
     if scheduler.stopped_by == "nodes":
         raise WorkerLostError(
             f"No trial could get {layout} within {config.wait_for_nodes or WAIT_S:g} s "
             "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
         )
-    return summarise(trials, _gpus(config), stopped_by=scheduler.stopped_by)
+    return summarise(config, trials, *_likely_hardware(config), scheduler.stopped_by)
 
 
-def _search(sweep: Design) -> Search | None:
-    config = sweep.config
+def _search(config: SweepConfig) -> Search | None:
     if not (config.search or config.scheduler):
         return None
     from algoray.cluster import search
 
     search.check(config.search, config.scheduler)
-    return search.Searchers(sweep) if config.search else None
+    return search.Searchers(config) if config.search else None
 
 
-def _gpus(config: SweepConfig) -> int:
-    """Return the GPUs that a trial would take on machines like the official one."""
+def _likely_hardware(config: SweepConfig) -> tuple[float, int]:
+    """Return a trial's GPUs and the trials at once: here, else on one machine like the official."""
     on_gpus = config.model_copy(update={"device": "gpu", "accelerator": None})
-    return choose_layout(on_gpus, [Node(1, OFFICIAL_GPUS)] * 64, check=False).devices
+    here = [node for node in known_nodes(config) or () if node.gpus]
+    layout = choose_layout(on_gpus, here or [Node(1, OFFICIAL_GPUS)] * 64, check=False)
+    at_once = _room(config, layout, here) if here else config.max_concurrent or 1
+    return layout.devices * layout.gpu_share, at_once
 
 
 def _room(config: SweepConfig, layout: Layout, nodes: Sequence[Node]) -> int:

@@ -1,5 +1,6 @@
 """One validated, frozen model behind the flags, config files and the Python API."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Faults
-from algoray.runner.options.hyperparameters import Point, check_point
+from algoray.runner.options.hyperparameters import Point, check_point, read_assignments
 from algoray.runner.options.user_files import read_document
 
 _UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "min": 60, "s": 1}
@@ -84,6 +85,8 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """Nodes for each trial. Default: as few as it fits on."""
     gpus_per_node: Count | None = None
     """GPUs that a trial takes on each of its nodes."""
+    gpus_per_trial: Annotated[Seconds, Field(ge=0.01, le=1)] | None = None
+    """A share of one GPU, such as 0.25, for small trials whose seconds do not matter."""
     accelerator: str | None = None
     """Only nodes with this kind of GPU, as Ray names it: `A100`."""
     in_process: bool = False
@@ -188,13 +191,15 @@ class RunConfig(Options, frozen=True):
     hparams: Point | None = None
     study: Natural = 0
     """The number in the study folder's name."""
-    trial: Count = 1
-    """The number in the trial folder's name."""
+    trial: Count | Literal["next"] = 1
+    """The number in the trial folder's name; `next` takes the next free one."""
 
     def differences(self, other: "RunConfig") -> list[str]:
         """Name what differs from `other`, apart from what may change at a resume."""
         # The submission is compared by its content, since its path may change.
         fixed = type(self).model_fields.keys() - Placement.model_fields.keys() - {"submission"}
+        if (self.max_steps or math.inf) > (other.max_steps or math.inf):
+            fixed.remove("max_steps")  # A trial may be given more steps.
         return [
             f"{name} was {getattr(other, name)!r} and is now {getattr(self, name)!r}"
             for name in sorted(fixed)
@@ -209,7 +214,9 @@ def build_config(
     model: type[Config], given: Mapping[str, Any], file: str | os.PathLike[str] | None = None
 ) -> Config:
     """Return the options of the file, if any, overridden by those given."""
-    values = (_read_file(Path(file), model) if file is not None else {}) | dict(given)
+    stored = read_options(file, model)
+    values = stored | dict(given)
+    fixed = read_assignments(stored.get("set")) | read_assignments(given.get("set"))
     if (optimizer := values.pop("optimizer", None)) is not None:
         if "submission" in given and "optimizer" in given:
             raise UsageError("--optimizer stands in for a --submission. Give one of them.")
@@ -224,6 +231,13 @@ def build_config(
         values["hparams"] = check_point(document, f"The hyperparameter file {point}")
     elif point is not None:
         values["hparams"] = check_point(point, "hparams")
+    values.pop("set", None)
+    if fixed:
+        values.setdefault("ruleset", "external")  # Self-tuning has no hyperparameters.
+        if "set" in model.model_fields:
+            values["set"] = fixed
+        else:
+            values["hparams"] = (values.get("hparams") or {}) | fixed
     try:
         return model(**values)
     except pydantic.ValidationError as error:
@@ -252,8 +266,11 @@ def _choices(annotation: Any) -> list[Any]:
     return [choice for part in parts for choice in _choices(part)]
 
 
-def _read_file(path: Path, model: type[Placement]) -> dict[str, Any]:
-    document = read_document(path, "config file")
+def read_options(path: str | os.PathLike[str] | None, model: type[Placement]) -> dict[str, Any]:
+    """Return the options in a config file, under the model's names."""
+    if path is None:
+        return {}
+    document = read_document(Path(path), "config file")
     if not isinstance(document, dict):
         raise UsageError(f"The config file {path} must map option names to values: 'seed: 1'.")
     values: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from algoray.runner.errors import UsageError
+from algoray.runner.options.user_files import parse_yaml
 
 Point: TypeAlias = dict[str, bool | int | float | str | list[Any] | None]
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
@@ -26,6 +27,31 @@ def check_point(document: Any, origin: str) -> Point:
         check_values(name, [value], faults)
     refuse(faults, origin)
     return dict(document)
+
+
+def read_assignments(given: Any) -> Point:
+    """Return the values of `--set`, which Python programs and files may also give as a mapping.
+
+    >>> read_assignments(["rate=3e-3", "betas=[0.9, 0.99]", "nesterov=False"])
+    {'rate': 0.003, 'betas': [0.9, 0.99], 'nesterov': False}
+    """
+    if given is None or isinstance(given, Mapping):
+        return check_point(given or {}, "--set")
+    point = {}
+    for assignment in given if isinstance(given, list | tuple) else [given]:
+        name, _, text = map(str.strip, str(assignment).partition("="))
+        try:
+            if not text:
+                raise ValueError("it has no value")
+            # Python's own spellings of a pair and of nothing are meant as such, not as text.
+            text = f"[{text[1:-1]}]" if text[0] + text[-1] == "()" else text
+            point[name] = None if text == "None" else parse_yaml(text)
+        except ValueError as error:
+            raise UsageError(
+                f"--set cannot be {assignment!r}: {error}. Write NAME=VALUE, as in "
+                "learning_rate=3e-3."
+            ) from None
+    return check_point(point, "--set")
 
 
 def refuse(faults: list[str], source: str) -> None:

@@ -51,7 +51,8 @@ def _plain(value: Any) -> Any:
     return kind(value) if kind else value
 
 
-def _yaml(text: str) -> Any:
+def parse_yaml(text: str) -> Any:
+    """Return the value that the text stands for, or raise `ValueError`."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
@@ -82,7 +83,7 @@ def read_document(path: Path, kind: str) -> Any:
         if form == "JSON":
             document = json.loads(text, object_pairs_hook=_unique)
         else:
-            document = _yaml(text) if form == "YAML" else tomllib.loads(text)
+            document = parse_yaml(text) if form == "YAML" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"The {kind} {path} is not valid {form}: {error}. {_RULES[form]}."

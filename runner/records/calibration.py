@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,16 @@ from algoray.runner.system.files import require_version, strict_json, writing
 
 FORMAT_VERSION = 1
 FOLDER = ".calibration"
+# The options that change the baseline's pace in both frameworks.
+OPTIONS = {
+    "gpus_per_trial",
+    "size",
+    "synthetic",
+    "precision",
+    "loader_workers",
+    "loader_placement",
+    "micro_batches",
+}
 
 
 class Calibration(pydantic.BaseModel, frozen=True):
@@ -54,6 +65,12 @@ def find(root: str, setting: Mapping[str, Any]) -> Calibration | None:
     """Return the calibration that the results' root holds for exactly this setting."""
     with storage.opened(storage.join(root, FOLDER)) as store:
         return _read(store, _name(setting))
+
+
+def every(root: str) -> list[Calibration]:
+    with storage.opened(storage.join(root, FOLDER)) as store:
+        names = [name for name in store.names() if re.fullmatch(r"\w.*-[0-9a-f]{12}\.json", name)]
+        return [found for name in names if (found := _read(store, name))]
 
 
 def keep(root: str, calibration: Calibration, *, replace: bool) -> Calibration:

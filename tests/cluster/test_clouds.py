@@ -125,7 +125,8 @@ def test_the_manual_leads_from_a_head_without_cpus_to_a_score(machine, tmp_path)
 
 def test_a_sweep_asks_an_unknown_autoscaler_for_four_gpus_a_trial(machine, tmp_path):
     start_autoscaler(machine, described=False)
-    flags = f"sweep digits --framework jax --studies 2 --accelerator A100 --address auto --out {tmp_path}"
+    flags = "sweep digits --framework jax --studies 2 --accelerator A100 --address auto"
+    flags += f" --out {tmp_path}"
     printed = finish(machine.popen("algoray", *flags.split()), succeeds=False)
     assert "up to 2 at once, each on 1 worker with 4 A100 GPUs" in printed
     assert printed.count("Ray granted GPUs") == 2 and "none works there" in printed
@@ -169,9 +170,11 @@ def test_the_slurm_job_checkpoints_at_the_warning_requeues_itself_and_resumes(ma
     dispatch(["cluster", "init", "slurm", "--out", str(tmp_path)])
     script = tmp_path / "algoray.sbatch"
     script.write_text(re.sub(r"#SBATCH --(gpus|partition).*\n", "", script.read_text()))
-    slow = 'before("update_params")(lambda **_: time.sleep(0.1 * (os.environ.get("SLURM_RESTART_COUNT") is None)))'
+    first = '"SLURM_RESTART_COUNT" not in os.environ'
+    slow = f'before("update_params")(lambda **_: time.sleep(0.1 * ({first})))'
     path = submission(tmp_path, "pytorch", slow + fault("once('there')", 20))
-    flags = f"run digits --submission {path} --max-steps 900 --no-stop-at-target --budget 999 --eval-period 999 --overwrite"
+    flags = f"run digits --submission {path} --max-steps 900 --no-stop-at-target"
+    flags += " --budget 999 --eval-period 999 --overwrite"
     job = finish(
         machine.popen("sbatch", "--parsable", "--nodes=1", script, *flags.split(), cwd=tmp_path)
     ).split()[-1]

@@ -161,7 +161,8 @@ def test_a_ray_that_lacks_a_guard_is_not_started(monkeypatch):
 def test_another_minor_version_of_ray_runs_a_sweep(version, tmp_path):
     install = f"-m pip install --quiet --no-deps --target {tmp_path}/ray ray=={version}.*"
     subprocess.run([sys.executable, *install.split()], check=True)
-    flags = "sweep digits --framework pytorch --studies 1 --workers 2 --loader-workers 1 --max-steps 5 --json"
+    flags = "sweep digits --framework pytorch --studies 1 --workers 2"
+    flags += " --loader-workers 1 --max-steps 5 --json"
     path = os.pathsep.join([f"{tmp_path}/ray", str(ROOT)])
     done = algoray(*flags.split(), cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     (trial,) = json.loads(done.stdout)["trials"]

@@ -125,7 +125,7 @@ def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name,
             max_t=6, reduction_factor=2, stop_last_trials=False
         ),
     }[name]
-    # Schedulers compare metrics, so the slow point must look worse before either reaches the target.
+    # Schedulers compare metrics, so the slow point must look worse while neither has arrived.
     added = SCRIPTED.replace(
         "global_step + 1 >= hyperparameters.steps", "0.9 / hyperparameters.steps"
     )

@@ -75,7 +75,7 @@ class World:
                     trial = self.rng.choice(list(scheduler.running.values()))
                     scheduler.ended(trial, self.end(trial, self.rng.random() < crashes))
                     trials_to_end -= 1
-            return summarise(scheduler.trials, 1) if scheduler.finished else None
+            return summarise(sweep.config, scheduler.trials) if scheduler.finished else None
 
     def end(self, trial, crashes):
         true_s = self.truth[trial.planned.study, trial.planned.trial]

@@ -56,7 +56,8 @@ def test_rows_and_results_keep_the_raw_seconds(run):
 
 
 def test_a_step_hint_and_a_target_reach_the_submission_and_are_departures(run, tmp_path):
-    seen = 'before("init_optimizer_state")(lambda w, *_: note([w.step_hint, w.validation_target_value]))'
+    noted = "note([w.step_hint, w.validation_target_value])"
+    seen = f'before("init_optimizer_state")(lambda w, *_: {noted})'
     path = submission(tmp_path, "idle", seen)
     result = run(submission=path, step_hint=7, target=0.75, eval_every_steps=3)
     assert notes(path) == [[7, 0.75]] and [row["global_step"] for row in rows(result)] == [

@@ -1,7 +1,10 @@
 """A trial's folder: whether the trial starts anew, carries on or is finished."""
 
+import itertools
+import re
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from algoray.compat.released_hash import released_sha256
@@ -48,7 +51,8 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
             "with --overwrite."
         )
     result = stored_result(store)
-    if result and result.status != "failed":
+    grown = result and result.ended_by == "max_steps" and result.steps != plan.schedule.max_steps
+    if result and result.status != "failed" and not grown:
         return plan, result
     # The first evaluation is logged before the first checkpoint; the second never is.
     evaluations = (store.read(EVALUATIONS) or b"").count(b"\n") - 1
@@ -87,3 +91,29 @@ def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[
         f"Cannot resume {plan.folder}: the submission has changed (it was {identity[:20]}, and is "
         f"now {plan.entry.identity[:20]}). Run it as before, or start again with --overwrite."
     )
+
+
+@contextmanager
+def next_free(plan: Plan) -> Iterator[Plan]:
+    """Yield the plan numbered after the highest in use; on a disk, the number is reserved."""
+    if plan.config.resume or plan.config.overwrite:
+        raise UsageError("--trial next makes a new trial. Leave --resume and --overwrite out.")
+    head, _, query = plan.folder.rpartition("/trial_next")
+    with storage.opened(head + query) as store:
+        used = [
+            int(found[1]) for name in store.names() if (found := re.fullmatch(r"trial_(\d+)", name))
+        ]
+        for number in itertools.count(max(used, default=0) + 1):
+            with suppress(FileExistsError):
+                with suppress(
+                    PermissionError, FileNotFoundError, NotADirectoryError
+                ):  # The lock says more.
+                    (store.path / f"trial_{number}").mkdir(parents=True)
+                break
+        try:
+            yield replace(
+                plan.changed(trial=number), folder=storage.join(head + query, f"trial_{number}")
+            )
+        finally:
+            with suppress(OSError):
+                (store.path / f"trial_{number}").rmdir()

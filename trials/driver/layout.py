@@ -47,9 +47,16 @@ def _fits(per_node: Sequence[int], room: Sequence[int]) -> bool:
 
 def choose_layout(options: Options, nodes: Sequence[Node], *, check: bool = True) -> Layout:
     """Return the layout that the options ask for; with `check`, only one that the nodes hold."""
+    if share := options.gpus_per_trial:
+        more = (options.workers, options.devices_per_worker, options.nodes, options.gpus_per_node)
+        if any(count not in (None, 1) for count in more):
+            raise UsageError(
+                "--gpus-per-trial gives a trial one worker. Leave the other counts out."
+            )
+        options = options.model_copy(update={"gpus_per_node": 1})
     asks_for_gpus = options.gpus_per_node or options.accelerator
     if asks_for_gpus and options.device == "cpu":
-        raise UsageError("--device cpu contradicts --gpus-per-node and --accelerator. Drop one.")
+        raise UsageError("--device cpu contradicts the options that ask for GPUs. Drop one.")
     if options.framework == "pytorch" and (each := options.devices_per_worker or 1) > 1:
         raise UsageError(
             f"--devices-per-worker {options.devices_per_worker} is for JAX; PyTorch has a process "
@@ -73,7 +80,7 @@ def choose_layout(options: Options, nodes: Sequence[Node], *, check: bool = True
     threads = 1 if gpu else max(cpus // max(per_node), 1)
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         threads = max(int(chosen), 1)
-    layout = Layout(per_node, devices, gpu, options.accelerator, threads)
+    layout = Layout(per_node, devices, gpu, options.accelerator, threads, share or 1)
     if check and not _fits(per_node, room):
         raise _too_small(layout, nodes)
     return layout
@@ -139,7 +146,7 @@ def side_by_side(layout: Layout, nodes: Sequence[Node]) -> int:
     while _fits(layout.per_node, room := sorted(room, reverse=True)):
         trials += 1
         room[: len(layout.per_node)] = [r - n for r, n in zip(room, layout.per_node, strict=False)]
-    return trials
+    return trials * math.floor(1 / layout.gpu_share + 1e-9)
 
 
 def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:

@@ -1,15 +1,20 @@
 """The options of a sweep."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from algoray.runner.options.config import Count, Duration, Options, Seconds
 from algoray.runner.options.hyperparameters import Point
+from algoray.trials.sweep.giving_up import DEFAULT_MARGIN
 
 
 def _listed(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _margin(value: Any) -> Any:
+    return DEFAULT_MARGIN if value is True or value == "true" else None if value is False else value
 
 
 def _named(name: str) -> BeforeValidator:
@@ -34,6 +39,18 @@ class SweepConfig(Options, frozen=True):
     """Studies of each workload. Default: the official count, 3."""
     trials: Count | None = None
     """Trials in each study. Default: 5 under external tuning, else 1."""
+    # What --set holds fixed in every point.
+    set: Point = Field(default_factory=dict)
+    grid: bool = False
+    """Run every combination of the search space's choices, or every point of its list."""
+    seeds: Count | None = None
+    """Run each point with this many seeds, a study for each."""
+    objective: str | None = None
+    """Rank trials, and guide searchers and schedulers, by this metric: `validation/loss`."""
+    objective_at: Literal["best", "last"] = "best"
+    """Which of a trial's values counts."""
+    objective_mode: Literal["min", "max"] | None = None
+    """Whether low or high is better. Default: known from the metric's name."""
     max_concurrent: Count | None = None
     """Trials at once. Default: as many as the cluster holds."""
     time_limit: Duration | None = None
@@ -42,8 +59,8 @@ class SweepConfig(Options, frozen=True):
     """Stop or skip the trials that cannot change a workload's time."""
     max_gpu_hours: Seconds | None = None
     """Checkpoint and stop the whole sweep once this command has held GPUs for so many hours."""
-    give_up: Annotated[Seconds, Field(ge=1)] | None = None
-    """Stop a trial that is so many times behind every published one that reached the target."""
+    give_up: Annotated[Annotated[Seconds, Field(ge=1)] | None, BeforeValidator(_margin)] = None
+    """Stop a trial that is far behind every published hit; a margin other than 2 may follow."""
     scheduler: Annotated[Any, _named("asha")] = None
     """`asha` also stops trials that lag behind their siblings; outside the rules."""
     search: Annotated[Any, _named("optuna")] = None
@@ -53,8 +70,13 @@ class SweepConfig(Options, frozen=True):
 
     @property
     def prunes(self) -> bool:
-        # A trial that goes on past its target is wanted for its own sake.
-        return self.prune and self.stop_at_target
+        # Trials that go on past their target, or are to be compared, are wanted for their own sake.
+        return self.prune and self.stop_at_target and not (self.repeats or self.objective)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether every study runs the same points."""
+        return self.grid or self.seeds is not None
 
     @property
     def ways(self) -> dict[str, str | None]:

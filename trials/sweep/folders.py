@@ -3,16 +3,18 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
 from algoray.runner.errors import UsageError
+from algoray.runner.options.config import RunConfig
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
 from algoray.trials import stored
 from algoray.trials.driver import folder, lock
 from algoray.trials.messages import Plan
 from algoray.trials.sweep.planning import Design
+from algoray.trials.sweep.points import Place
 from algoray.trials.sweep.pruning import still_pruned
 from algoray.trials.sweep.trial import SweepTrial
 
@@ -30,10 +32,10 @@ def trial_folders(location: str) -> list[str]:
 class WorkloadFolders:
     """Holds one workload against other sweeps, until the stack is closed."""
 
-    def __init__(self, design: Design, workload: str, stack: ExitStack) -> None:
-        self._design, self._workload = design, workload
+    def __init__(self, design: Design, workload: str, stack: ExitStack, group: str = "") -> None:
+        self._design, self._workload, self._group = design, workload, group
         config = design.config
-        self._root = storage.join(config.out, config.name or design.entry.name)
+        self._root = storage.join(config.out, design.name)
         self._name = f"{workload}_{config.framework}"
         # Here, scorers look only at folders that are named like trials.
         place = storage.join(self._root, "study_0", self._name, ".sweep")
@@ -49,7 +51,16 @@ class WorkloadFolders:
         for location in self._existing() if config.overwrite else ():
             with lock.locked(location):  # Refuses one that is running.
                 self.replaces = True
-        self.trials = list(map(self._read, design.plans(workload, self._seed)))
+        begun = self._begun() if config.resume else {}
+        points = {
+            place: start.hparams for place, start in begun.items() if start.hparams is not None
+        }
+        plans = design.plans(workload, self._seed, points)
+        if begun and "official_faults" not in config.model_fields_set:
+            # Trials that have yet to start must train as their siblings did.
+            faults = next(iter(begun.values())).official_faults
+            plans = [plan.changed(official_faults=faults) for plan in plans]
+        self.trials = [self._read(plan, begun) for plan in plans]
         self._prune_afresh()
 
     def _existing(self) -> Iterator[str]:
@@ -72,7 +83,8 @@ class WorkloadFolders:
                 f"{path} cannot be read: {error}. Restore it, or use --overwrite."
             ) from None
         now = json.loads(strict_json({"seed": seed, **self._design.outline()}))
-        if changed := [name for name in now if now[name] != before.get(name)]:
+        grown = [name for name in ("studies", "trials") if now[name] > before.get(name, 0)]
+        if changed := [k for k in now if now[k] != before.get(k) and k not in grown]:
             name = changed[0]
             how = (
                 "has changed"
@@ -85,15 +97,21 @@ class WorkloadFolders:
             )
         return seed
 
-    def _read(self, plan: Plan) -> SweepTrial:
+    def _begun(self) -> dict[Place, RunConfig]:
+        found = {}
+        for location in self._existing():
+            with storage.opened(location) as store:
+                if start := stored.stored_start(store):
+                    found[start["config"].study, start["config"].trial] = start["config"]
+        return found
+
+    def _read(self, plan: Plan, begun: Collection[Place]) -> SweepTrial:
         """Return the trial, with its result if it is finished; nothing is changed."""
-        if not self._design.config.resume:
-            return SweepTrial(plan)
-        with storage.opened(plan.folder) as store:
-            start = stored.stored_start(store)
-            if self._design.config.search and start:
-                plan = plan.changed(hparams=start["config"].hparams)
-            return SweepTrial(*folder.admit(plan, store), begun=start is not None)
+        result, known = None, (plan.config.study, plan.config.trial) in begun
+        if self._design.config.resume:
+            with storage.opened(plan.folder) as store:
+                plan, result = folder.admit(plan, store)
+        return SweepTrial(plan, result, self._group, self._design.space, begun=known)
 
     def _prune_afresh(self) -> None:
         """Have pruned trials run on, unless the real outcomes of the others still rule them out."""
@@ -124,5 +142,7 @@ class WorkloadFolders:
                 folder.remove_trial(location)
         self.replaces = False
         record = {"format_version": FORMAT_VERSION, "seed": self._seed, **self._design.outline()}
+        plan = self.trials[0].plan
+        record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
         with writing(self.store.location):
             self.store.write(_RECORD, strict_json(record))

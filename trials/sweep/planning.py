@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from algoray.runner.options.hyperparameters import Point
 from algoray.runner.options.search_space import SearchSpace
 from algoray.trials.driver.plan import make_plan
 from algoray.trials.messages import Entry, Plan
+from algoray.trials.sweep import points
 from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.points import Place
 from algoray.workloads.registry import all_facts, find_facts
 
 QUALIFICATION = ("criteo1tb", "ogbg", "wmt")
@@ -45,45 +47,45 @@ class Design:
             "studies": self.studies,
             "trials": self.trials,
             "search space": space,
+            "grid or seeds": self.config.repeats or None,
             **self.config.ways,
         }
 
     @property
     def name(self) -> str:
-        """A short name that no other sweep under the same root has at the same time."""
-        config, digest = self.config, hashlib.sha256(" ".join(self.workloads).encode()).hexdigest()
-        which = self.workloads[0] if len(self.workloads) == 1 else digest[:8]
-        return f"{config.name or self.entry.name}-{which}-{config.framework}"
+        return self.config.name or self.entry.name
 
-    def space_of(self, plan: Plan) -> SearchSpace:
-        assert self.space, "a search needs external tuning"
-        return self.space
-
-    def plans(self, workload: str, seed: int | None = None) -> list[Plan]:
-        config = self.config
+    def plans(
+        self, workload: str, seed: int | None = None, begun: Mapping[Place, Point] = {}
+    ) -> list[Plan]:
+        """Return the workload's trials; `begun` has the points of those that must keep theirs."""
+        config, shape = self.config, (self.studies, self.trials)
         seed = next(s for s in (seed, config.seed, secrets.randbits(31)) if s is not None)
-        points: list[list[Point | None]] = [[config.hparams]] * self.studies
+        chosen: Mapping[Place, Point | None] = {
+            (study, 1): config.hparams for study in range(self.studies)
+        }
         if self.space:
-            dealt = search_space.deal(
-                self.space, studies=self.studies, trials=self.trials, seed=seed
+            chosen = (
+                points.repeated(self.space, *shape)
+                if config.repeats
+                else points.dealt(self.space, *shape, seed, begun)
             )
-            points = [list(hand) for hand in dealt]
         given = config.model_fields_set & Options.model_fields.keys()
         shared: dict[str, Any] = {name: getattr(config, name) for name in given}
         ways = {**config.ways, "give_up": config.give_up and f"margin {config.give_up:g}"}
+        ways["points"] = config.repeats and "the same in every study"
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
         plans = []
-        for study, hand in enumerate(points):
-            for trial, point in enumerate(hand, 1):
-                own: dict[str, Any] = {
-                    "seed": trial_seed(seed, workload, study, trial),
-                    "overwrite": False,
-                }
-                run = RunConfig(
-                    **shared | own, workload=workload, hparams=point, study=study, trial=trial
-                )
-                plan = make_plan(run, self.entry, local=self.local)
-                plans.append(dataclasses.replace(plan, departures=departures))
+        for (study, trial), point in chosen.items():
+            own: dict[str, Any] = {
+                # Points that are compared see the same weights and batches.
+                "seed": trial_seed(seed, workload, study, 1 if config.repeats else trial),
+                "overwrite": False,
+                "hparams": point if point is None else point | config.set,
+            }
+            run = RunConfig(**shared | own, workload=workload, study=study, trial=trial)
+            plan = make_plan(run, self.entry, local=self.local)
+            plans.append(dataclasses.replace(plan, departures=(*plan.departures, *departures)))
         return plans
 
 
@@ -95,10 +97,23 @@ def trial_seed(seed: int, workload: str, study: int, trial: int) -> int:
 
 def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
     """Check settled options, and fill in the official counts."""
-    if config.search_space is not None and "ruleset" not in config.model_fields_set:
-        config = config.model_copy(update={"ruleset": "external"})
+    implied: dict[str, Any] = {}
+    if config.search_space is not None or config.grid:
+        implied["ruleset"] = "external"
+    if config.objective:
+        implied["stop_at_target"] = False  # Values compare only after equally long runs.
+        if config.objective.startswith(("train/", "test/")):
+            implied["eval_splits"] = "all"
+    config = config.model_copy(
+        update={k: v for k, v in implied.items() if k not in config.model_fields_set}
+    )
+    clashes = {("seeds", "studies"), ("grid", "trials"), ("grid", "search"), ("seeds", "search")}
+    for one, other in sorted(clashes):
+        if getattr(config, one) and getattr(config, other):
+            raise UsageError(f"--{one} and --{other} contradict each other. Give one of them.")
     external = config.ruleset == "external"
     searching = {"search-space": config.search_space, "search": config.search}
+    searching |= {"grid": config.grid, "set": config.set}
     searching |= {"scheduler": config.scheduler, "trials": config.trials != 1 and config.trials}
     if not external and (flag := next((k for k, v in searching.items() if v), None)):
         raise UsageError(
@@ -119,12 +134,15 @@ def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
             "size, real data and the official target. Add --time-scale auto, or leave it out."
         )
     workloads = expand_workloads(config.workloads)
-    one_study = external and config.workloads == ("qualification",)
-    studies = config.studies or (1 if one_study else 3)
+    space = points.with_fixed(_space(config, entry), config.set) if external else None
+    one_study = config.grid or (external and config.workloads == ("qualification",))
+    studies = config.studies or config.seeds or (1 if one_study else 3)
     trials = config.trials or (5 if external else 1)
+    if space and config.grid:
+        space = points.grid(space, MOST_TRIALS)
+        trials = len(space.points)
     if (count := len(workloads) * studies * trials) > MOST_TRIALS:
         raise UsageError(f"{count:,} trials are over the limit of {MOST_TRIALS:,}. Ask for fewer.")
-    space = _space(config, entry) if external else None
     return Design(config, entry, workloads, studies, trials, space, local)
 
 
@@ -142,6 +160,8 @@ def expand_workloads(names: Sequence[str]) -> tuple[str, ...]:
 
 def own_space(entry: Entry) -> SearchSpace | None:
     """Return the search space that comes with a submission, if one does."""
+    if entry.optimizer:
+        return None
     if entry.bundle is None:
         return search_space.parse_search_space(find_algorithm(entry.name).search_space)
     beside = entry.bundle.entry.with_name(SEARCH_SPACE)
@@ -160,6 +180,8 @@ def _space(config: SweepConfig, entry: Entry) -> SearchSpace:
         return search_space.parse_search_space(given)
     if space := own_space(entry):
         return space
+    if config.set:
+        return search_space.PointList(({},))
     raise UsageError(
         f"External tuning needs a search space, and {config.submission} has no {SEARCH_SPACE} "
         "beside it. Give --search-space FILE, or use --ruleset self."

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from algoray.runner.control import Control
-from algoray.runner.errors import AlgorayError
+from algoray.runner.errors import AlgorayError, unknown
 from algoray.runner.options.config import WAIT_S
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.progress import Ending, Progress
@@ -27,6 +27,7 @@ from algoray.trials.sweep.choosing import Chooser
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.folders import WorkloadFolders
 from algoray.trials.sweep.giving_up import published_envelope
+from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.trial import SweepTrial
 
 
@@ -56,7 +57,7 @@ class SweepScheduler:
     view: SweepView
     # How many trials may run at once just now.
     room: Callable[[], int]
-    devices_per_trial: int
+    devices_per_trial: float
     began: float
     search: Search | None = None
     address: str = field(default_factory=lambda: secrets.token_hex(6))
@@ -67,6 +68,7 @@ class SweepScheduler:
         # Why the sweep is stopping early, as the option or the lack that is the cause.
         self.stopped_by: str | None = None
         self._stopped_at = math.inf
+        self.mistake: AlgorayError | None = None
         self._device_s, self._ticked = 0.0, time.monotonic()
         self._last_worked = self._ticked
         self._by_planned = {trial.planned: trial for trial in self.trials}
@@ -108,7 +110,7 @@ class SweepScheduler:
                 if isinstance(point, str):
                     self._record(trial, point)
                     continue
-                trial.plan = trial.plan.changed(hparams=point)
+                trial.plan = trial.plan.changed(hparams=point | self.config.set)
             return self._start(trial)
         return None
 
@@ -179,8 +181,20 @@ class SweepScheduler:
             self._chooser.running(trial.planned, message.saved_s)
             if message.step > 1 or message.new_evaluations:
                 self._open(trial)
+            if message.new_evaluations and self.config.objective:
+                self._require_objective(trial)
             if message.new_evaluations and self._far_behind(trial):
                 self.steer(trial, Control(stop="gave_up"))
+
+    def _require_objective(self, trial: SweepTrial) -> None:
+        """Stop at the first evaluation, which is the first that says what a workload measures."""
+        column, row = Objective.of(self.config, trial.plan).column, trial.evaluations[-1]
+        metrics = {name.partition("/")[2] for name in row if name.startswith("validation/")}
+        if (wanted := column.partition("/")[2]) not in metrics and not self.stopped_by:
+            self.stopped_by, self._stopped_at = "--objective", time.monotonic()
+            self.mistake = unknown(
+                f"metric of {trial.workload}", wanted, metrics - {"num_examples"}
+            )
 
     def _far_behind(self, trial: SweepTrial) -> bool:
         margin = self.config.give_up

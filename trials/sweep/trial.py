@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError, SuspendedError
 from algoray.runner.options.config import QUEUE_S
+from algoray.runner.options.search_space import SearchSpace
 from algoray.runner.progress import Row
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
@@ -24,6 +25,9 @@ from algoray.trials.sweep.pruning import PlannedTrial
 class SweepTrial:
     plan: Plan
     result: Result | None = None
+    # The name of its workload; in a sweep of several submissions, with its own in front.
+    group: str = ""
+    space: SearchSpace | None = None
     # Whether an earlier command began it, and so settled its point; and whether that pruned it.
     begun: bool = False
     was_pruned: bool = False
@@ -41,11 +45,11 @@ class SweepTrial:
         config = self.plan.config
         point = config.hparams and json.dumps(config.hparams, sort_keys=True)
         budget_s = self.plan.schedule.budget_s
-        self.planned = PlannedTrial(
-            config.study, config.trial, budget_s, point or None, config.workload
-        )
+        self.group = self.group or config.workload
+        assert config.trial != "next", "a sweep numbers its trials"
+        self.planned = PlannedTrial(config.study, config.trial, budget_s, point or None, self.group)
         self.workload = config.workload
-        self.label = f"{config.workload} study {config.study} trial {config.trial}"
+        self.label = f"{self.group} study {config.study} trial {config.trial}"
 
     @property
     def state(self) -> str:

@@ -178,7 +178,7 @@ class _Attempt:
         plan, parts, nodes = self._plan, self._parts, len(self._context.layout.per_node)
         names = [name for own in self._peers.gather(parts.trainer.device_names()) for name in own]
         found = [
-            *self.progress.departures,
+            *(text for text in self.progress.departures if not text.startswith("max_steps:")),
             *departures.of_hardware(plan, parts.hardware, names, nodes),
             *(f"settings: {text}" for text in parts.trainer.missed_settings),
             *self._source.departures,

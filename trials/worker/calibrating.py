@@ -16,16 +16,6 @@ from algoray.trials.worker.feed import choose_feed
 from algoray.trials.worker.step_timing import Length, time_steps
 
 _LENGTH = Length(warm_up=11, steps=90, within_s=60.0, at_least_s=3.0)
-# The options that change the baseline's pace in both frameworks.
-_SETTINGS = {
-    "workload",
-    "size",
-    "synthetic",
-    "precision",
-    "loader_workers",
-    "loader_placement",
-    "micro_batches",
-}
 
 
 def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
@@ -33,7 +23,7 @@ def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
     layout = context.layout
     kinds = context.peers.gather((processor(), local_gpus() if layout.gpu else []))
     return {
-        **plan.config.model_dump(include=_SETTINGS),
+        **plan.config.model_dump(include={"workload", *calibration.OPTIONS}),
         "processors": sorted({name for name, _ in kinds}),
         "gpus": sorted({name for _, names in kinds for name in names}),
         "devices_per_node": [workers * layout.devices_per_worker for workers in layout.per_node],
