@@ -2,41 +2,22 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-import psutil
 import ray
 
 from algoray.cluster import internals
 from algoray.cluster.mailbox import on_node
 from algoray.runner.control import Control
 from algoray.runner.errors import WorkerLostError
+from algoray.runner.system import processes
 from algoray.trials.driver.monitor import Monitor
 from algoray.trials.messages import WorkerStatus
 
-_GLANCES = 20
-_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _NODES_EVERY_S = 1.0
 _SILENT_S = 1.5
 # Long enough to install a submission's requirements.
 _START_S = 1200.0
-
-
-def _computes(pid: int) -> bool:
-    """Say whether one of the process's threads is at work, or waiting for a core or a disk."""
-    at_work = 0
-    for _ in range(_GLANCES):
-        with suppress(psutil.NoSuchProcess):
-            threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
-            at_work += any(thread.status() in _AT_WORK for thread in threads)
-        time.sleep(0.05)
-    return at_work > _GLANCES // 2
-
-
-def _kill(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        psutil.Process(pid).kill()
 
 
 def _on_node_of(status: WorkerStatus, function: Callable[[int], Any]) -> Any:
@@ -74,12 +55,12 @@ class Health:
         monitor = self._monitor
         for status, heard in zip(monitor.statuses, monitor.heard, strict=True):
             if status.pid and not status.done and time.monotonic() - heard > _SILENT_S:
-                ray.wait([_on_node_of(status, _kill)], timeout=5)
+                ray.wait([_on_node_of(status, processes.kill)], timeout=5)
 
     def _look(self, rank: int, now: float) -> None:
         status = self._monitor.statuses[rank]
         if rank not in self._looks:
-            self._looks[rank] = _on_node_of(status, _computes), now
+            self._looks[rank] = _on_node_of(status, processes.computes), now
         look, asked = self._looks[rank]
         ready, _ = ray.wait([look], timeout=0)
         if not ready and now - asked < max(self._limit_s, 20):

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -59,10 +58,7 @@ def _designs(configs: Sequence[SweepConfig]) -> list[Design]:
         for c, e in zip(configs, entries, strict=True)
         if e.bundle or e.optimizer
     ]
-    # One seed for all, so that they are compared on the same weights and batches.
     alike: dict[str, Any] = {"framework": own[0]} if own else {}
-    if len(configs) > 1 and configs[0].seed is None and not configs[0].resume:
-        alike["seed"] = secrets.randbits(31)
     designs = [
         design(settle(config.model_copy(update=alike), entry, local=local), entry, local=local)
         for config, entry in zip(configs, entries, strict=True)
@@ -87,7 +83,12 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
         ]
         return summarise(config, trials, *_likely_hardware(config))
     with ExitStack() as stack:
-        folders = [WorkloadFolders(d, w, stack, name) for name, (d, w) in groups.items()]
+        # Submissions get one seed, so that they are compared on the same weights and batches.
+        seeds: dict[str, int] = {}
+        folders = []
+        for name, (each, workload) in groups.items():
+            folders.append(WorkloadFolders(each, workload, stack, name, seeds.get(workload)))
+            seeds.setdefault(workload, folders[-1].seed)
         trials = [trial for workload in folders for trial in workload.trials]
         if not (firsts := list({t.group: t.plan for t in trials if not t.result}.values())):
             return summarise(config, trials, *_likely_hardware(config))

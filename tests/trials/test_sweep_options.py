@@ -42,7 +42,8 @@ def test_a_grid_over_seeds_compares_submissions_by_a_metric(say, tmp_path):
     (tmp_path / "rates.json").write_text(json.dumps(RATES))
     line = (
         "sweep digits --submission adamw --optimizer torch.optim.RMSprop --search-space rates.json "
-        "--grid --seeds 2 --objective loss --set weight_decay=0 --step-hint 20 --in-process --resume"
+        "--grid --seeds 2 --objective loss --set weight_decay=0 --step-hint 20"
+        " --in-process --resume"
     )
     assert len([row for row in say(line).splitlines() if row.endswith("missed")]) == 8
     found = json.loads(say(f"{line} --json"))
@@ -100,7 +101,7 @@ def test_growth_moves_no_begun_point_and_repeats_none(
 
 
 def test_a_metric_that_the_workload_lacks_stops_the_sweep_at_its_first_evaluation(tmp_path):
-    with pytest.raises(UsageError, match="Unknown metric of digits 'bleu'.*accuracy, loss"):
+    with pytest.raises(UsageError, match=r"Unknown metric of digits 'bleu'.*accuracy, loss"):
         algoray.sweep("digits", objective="bleu", out=tmp_path, **SHORT)
 
 

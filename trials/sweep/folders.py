@@ -32,7 +32,14 @@ def trial_folders(location: str) -> list[str]:
 class WorkloadFolders:
     """Holds one workload against other sweeps, until the stack is closed."""
 
-    def __init__(self, design: Design, workload: str, stack: ExitStack, group: str = "") -> None:
+    def __init__(
+        self,
+        design: Design,
+        workload: str,
+        stack: ExitStack,
+        group: str = "",
+        seed: int | None = None,
+    ) -> None:
         self._design, self._workload, self._group = design, workload, group
         config = design.config
         self._root = storage.join(config.out, design.name)
@@ -45,7 +52,7 @@ class WorkloadFolders:
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
                 f"replace all trials of {workload}, or choose another --out."
             )
-        self._seed = self._settle_seed()
+        self.seed = self._settle_seed(secrets.randbits(31) if seed is None else seed)
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
@@ -55,7 +62,7 @@ class WorkloadFolders:
         points = {
             place: start.hparams for place, start in begun.items() if start.hparams is not None
         }
-        plans = design.plans(workload, self._seed, points)
+        plans = design.plans(workload, self.seed, points)
         if begun and "official_faults" not in config.model_fields_set:
             # Trials that have yet to start must train as their siblings did.
             faults = next(iter(begun.values())).official_faults
@@ -69,10 +76,10 @@ class WorkloadFolders:
         for study in studies:
             yield from trial_folders(storage.join(self._root, study, self._name))
 
-    def _settle_seed(self) -> int:
+    def _settle_seed(self, otherwise: int) -> int:
         config = self._design.config
         if not config.resume or (text := self.store.read(_RECORD)) is None:
-            return secrets.randbits(31) if config.seed is None else config.seed
+            return otherwise if config.seed is None else config.seed
         path = storage.join(self.store.location, _RECORD)
         try:
             before = json.loads(text)
@@ -141,7 +148,7 @@ class WorkloadFolders:
             if keep and location != keep.plan.folder:
                 folder.remove_trial(location)
         self.replaces = False
-        record = {"format_version": FORMAT_VERSION, "seed": self._seed, **self._design.outline()}
+        record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._design.outline()}
         plan = self.trials[0].plan
         record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
         with writing(self.store.location):

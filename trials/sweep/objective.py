@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from algoray.runner.errors import UsageError
 from algoray.runner.progress import Row
@@ -10,7 +11,7 @@ from algoray.runner.records.result import Result
 from algoray.trials.messages import Plan
 from algoray.trials.sweep.config import SweepConfig
 
-_ENDINGS = {
+_ENDINGS: dict[Literal["min", "max"], tuple[str, ...]] = {
     "min": ("loss", "wer", "ppl", "error"),
     "max": ("accuracy", "ssim", "bleu", "precision"),
 }
@@ -35,7 +36,7 @@ class Objective:
             raise UsageError(
                 f"--objective cannot be {name!r}. Name a metric, such as validation/loss."
             )
-        mode = config.objective_mode or next(
+        mode: str | None = config.objective_mode or next(
             (m for m, ends in _ENDINGS.items() if metric.endswith(ends)), None
         )
         if metric == target.metric and not config.objective_mode:
