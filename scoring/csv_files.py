@@ -29,7 +29,7 @@ RUNNER_COLUMN = re.compile(
 _BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-", "--", "\u2013", "\u2014", "\ufffd"}
 _HEADER_WITHIN_LINES = 20
 # A large file is never held as cells, which take ten times the room of its text.
-_CELLS_AT_ONCE = 200_000
+_CELLS_AT_ONCE = 5000
 _BLOCK = re.compile(r".{1,4096}[^\r\n]*\r?\n?", re.DOTALL)
 _OTHER = {".": ",", ",": "."}
 # 1.200 may be one and a fifth, or twelve hundred.

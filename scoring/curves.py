@@ -171,8 +171,9 @@ def _show_target(axes: Axes, curves: list[Floats], target: Target) -> None:
     nearest = gaps[: len(gaps) * 2 // 3 + 1]
     best = float(nearest[0].min())
     worst = max(float(gap.max()) for gap in gaps)
-    if max(map(len, gaps)) > 8:
-        typical = float(np.median([np.quantile(gap, 0.85) for gap in nearest]))
+    if max(map(len, gaps)) > 4:
+        later = (gap[1:] if len(gap) > 1 else gap for gap in nearest)
+        typical = float(np.median([np.quantile(gap, 0.9) for gap in later]))
         worst = min(worst, best + 1.4 * (max(typical, float(nearest[-1].min())) - best))
     if best < 0.5 * (worst - best):  # A target that is far off would flatten the curves too.
         best, worst = min(best, 0.0), max(worst, 0.0)

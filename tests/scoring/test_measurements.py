@@ -64,8 +64,7 @@ def test_a_file_of_many_parts_has_one_decimal_mark(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_large_file_takes_a_few_times_its_size_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_files, "_CELLS_AT_ONCE", 2000)
+def test_a_large_file_takes_a_few_times_its_size_in_memory(tmp_path):
     content = "global_step,score,validation/loss\r\n" + "123456,1234.5678,0.135\r\n" * 100_000
     tracemalloc.start()
     try:
