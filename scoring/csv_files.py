@@ -31,19 +31,20 @@ _HEADER_WITHIN_LINES = 20
 # A large file is never held as cells, which take ten times the room of its text.
 _CELLS_AT_ONCE = 5000
 _BLOCK = re.compile(r".{1,4096}[^\r\n]*\r?\n?", re.DOTALL)
+_SPACES = "' \u00a0\u2009\u202f\ufffd"
 _OTHER = {".": ",", ",": "."}
 # 1.200 may be one and a fifth, or twelve hundred.
 _EITHER = r"[1-9]\d{0,2}[.,]\d{3}$"
 _SIGN = r"(?m)^[-+\u2212]?"
 _PROOF = {
     mark: re.compile(
-        rf"{_SIGN}(?:(?!{_EITHER})(?:\d+[{other}' \u00a0\u202f\ufffd])*\d*[{mark}]\d+(?:[eE][-+]?\d+)?"
+        rf"{_SIGN}(?:(?!{_EITHER})(?:\d+[{other}{_SPACES}])*\d*[{mark}]\d+(?:[eE][-+]?\d+)?"
         rf"|[1-9]\d{{0,2}}(?:[{other}]\d{{3}}){{2,}})$"
     )
     for mark, other in _OTHER.items()
 }
 _GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{other}'\s\ufffd]\d{{3}})+(?:[{mark}]\d*)?")
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{other}{_SPACES}]\d{{3}})+(?:[{mark}]\d*)?")
     for mark, other in _OTHER.items()
 }
 
@@ -203,7 +204,7 @@ def _number(line: int, cell: str, column: str, mark: str) -> float:
     if text.lower() in _BLANKS:
         return math.nan
     if _GROUPED[mark].fullmatch(text):
-        text = re.sub(rf"[{_OTHER[mark]}'\s\ufffd]", "", text)
+        text = re.sub(rf"[{_OTHER[mark]}{_SPACES}]", "", text)
     try:
         if _OTHER[mark] not in text:
             return float(text.replace(mark, "."))
