@@ -4,11 +4,14 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from algoray.compat.official_workloads import official_names_of_workloads
+from algoray.compat.portability import obstacles
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.records.result import RESULT, Result
 from algoray.trials.driver.console import Quiet
@@ -51,19 +54,19 @@ def _run(plan: Plan) -> Result:
     return run_trial(plan, lambda *_: nullcontext(InProcess()), Quiet())
 
 
-def check_workload(plan: Plan) -> Verdict:
+def check_workload(plan: Plan, run: Callable[[Plan], Result] = _run) -> Verdict:
     workload, start, stage = plan.config.workload, time.monotonic(), "training"
     try:
         require_modules(plan.facts.needs, "It")
     except UsageError as error:
         return Verdict(workload, "skipped", note=str(error))
     try:
-        unbroken = _run(plan)
+        unbroken = run(plan)
         trial, stage = Path(plan.folder), "after a resume"
         (trial / RESULT).unlink()
         if unbroken.steps > 1:
             shutil.rmtree(trial / f"checkpoint_{unbroken.steps}")
-        resumed = _run(plan.changed(resume=True))
+        resumed = run(plan.changed(resume=True))
     except AlgorayError as error:
         note = f"{stage}: {str(error).splitlines()[-1][:120]}"
         return Verdict(workload, "failed", time.monotonic() - start, note=note, error=str(error))
@@ -78,3 +81,19 @@ def check_workload(plan: Plan) -> Verdict:
         notes.insert(0, "A resume gives other weights: keep all state in optimizer_state.")
     loss = next(losses, math.nan)
     return Verdict(workload, "ok", time.monotonic() - start, loss, " ".join(notes))
+
+
+def check_official(plan: Plan, verdicts: Sequence[Verdict]) -> Verdict:
+    """Say what would not run under the official runner, given how the workloads have fared."""
+    if plan.entry.bundle is None:
+        found = [f"{plan.entry.name} is built into algoray. `algoray new` writes a submission."]
+    else:
+        found = list(dict.fromkeys(obstacles(plan.entry.bundle, plan.entry.traits)))
+    # The official runner has no default batch size. No published submission knows `cifar`.
+    official = set(official_names_of_workloads()) - {"cifar"}
+    unsized = (v.workload for v in verdicts if "get_batch_size does not know" in v.note)
+    if names := [name for name in unsized if name in official]:
+        found.append(f"get_batch_size does not know {', '.join(names)}.")
+    if not found:
+        return Verdict("official runner", "ok")
+    return Verdict("official runner", "failed", note=" ".join(found), error="\n".join(found))

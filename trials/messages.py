@@ -187,6 +187,7 @@ class Plan:
             "batch_size",
             "eval_batch_size",
             "step_hint",
+            "init_from",
             "compile_cache",
         )
         plain = {name: RunConfig.model_fields[name].default for name in usual}

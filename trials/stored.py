@@ -18,6 +18,7 @@ from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
 from algoray.trials import stored_code
 from algoray.trials.messages import Plan
+from algoray.workloads.registry import origin_of
 
 FORMAT_VERSION = 2
 
@@ -110,6 +111,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
             remove_records(store, keep=["traces"] * plan.config.profile)
         if plan.entry.bundle and not stored_code.manifest_of(store):
             stored_code.save(store, plan.entry.bundle)
+        origin = origin_of(plan.facts)
         record = {
             "format_version": FORMAT_VERSION,
             "config": plan.config.model_dump(),
@@ -118,6 +120,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
             "target": plan.target,
             "budget_s": plan.schedule.budget_s,
             "time_scale": plan.time_scale,
+            "workload_file": origin.place if origin and origin.code else None,
             "job": plan.job,
             "calibration": plan.calibration and plan.calibration.model_dump(),
             "attempts": earlier + 1,

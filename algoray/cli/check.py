@@ -1,6 +1,7 @@
 """`algoray check`."""
 
 import dataclasses
+import functools
 import multiprocessing
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from cyclopts import Parameter
 from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.cli.options import Switch, with_options
 from algoray.cli.tables import print_table
+from algoray.cluster.connection import connected
+from algoray.launch.run import check_here, run_plan
 from algoray.runner.errors import TrialError
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.system.environment import environment
@@ -29,7 +32,7 @@ from algoray.workloads.registry import base_names
 _OPTIONS = ("framework", "ruleset", "seed", "device", "devices_per_worker", "shard", "jax_style")
 
 
-@with_options(RunConfig, only=(*_OPTIONS, "precision", "torch_compile", "compile_cache"))
+@with_options(RunConfig, only=(*_OPTIONS, "workers", "precision", "torch_compile", "compile_cache"))
 def check(
     submission: str,
     *,
@@ -38,6 +41,7 @@ def check(
     ] = None,
     hparams: Path | None = None,
     search_space: Path | None = None,
+    official: Switch = False,
     json: Switch = False,
     **options: Any,
 ) -> None:
@@ -53,6 +57,8 @@ def check(
         The hyperparameters. Default: the first point of --search-space, else as in `algoray run`.
     search_space
         A search space, of which the first point is tried.
+    official
+        Also say what would not run under the official runner.
     json
         Print JSON instead of a table.
     """
@@ -62,7 +68,9 @@ def check(
         plans = _plans(list(dict.fromkeys(names)), given, search_space)
         style = "JAX with pmap" if plans[0].pmap else plans[0].framework
         print(f"Checking {plans[0].name} ({style}).", file=sys.stderr)
-        verdicts = list(_verdicts(plans))
+        verdicts = list(_verdicts(plans) if plans[0].config.in_process else _on_ray(plans))
+        if official:
+            verdicts.append(checking.check_official(plans[0], verdicts))
     if json:
         print(strict_json([dataclasses.asdict(verdict) for verdict in verdicts]), end="")
     else:
@@ -81,7 +89,7 @@ def check(
         )
     if failed := [verdict for verdict in verdicts if verdict.status == "failed"]:
         raise TrialError(
-            f"{len(failed)} of {len(verdicts)} workloads failed. On {failed[0].workload}:\n"
+            f"{len(failed)} of {len(verdicts)} checks failed. On {failed[0].workload}:\n"
             f"{failed[0].error}"
         )
 
@@ -95,8 +103,18 @@ def _plans(workloads: Sequence[str], given: dict[str, Any], space_file: Path | N
         given["hparams"] = space_file and first_point(space_file)
     defaults = {"seed": 0, **({} if given["hparams"] is None else {"ruleset": "external"})}
     values = {**defaults, **given, **checking.SETTINGS}
+    values["in_process"] = str(given.get("workers", 1)) == "1"
     configs = [build_config(RunConfig, {**values, "workload": name}) for name in workloads]
     return [make_plan(settle(config, entry, local=True), entry, local=False) for config in configs]
+
+
+def _on_ray(plans: Sequence[Plan]) -> Iterator[checking.Verdict]:
+    """Check one workload after the other, on several workers of Ray."""
+    check_here(plans[0])
+    with connected(), meter("Workloads checked", len(plans)) as advance:
+        for plan in plans:
+            yield checking.check_workload(plan, functools.partial(run_plan, quiet=True))
+            advance(1)
 
 
 def _verdicts(plans: Sequence[Plan]) -> Iterator[checking.Verdict]:

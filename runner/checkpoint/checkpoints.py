@@ -96,6 +96,8 @@ class Checkpoints:
     devices: int
     batch_size: int
     warn: Callable[[str], None]
+    # Recorded so that `algoray eval` can repeat an evaluation to the digit.
+    eval_batch_size: int | None = None
     # Raises unless this attempt may still write.
     fence: Callable[[], None] = lambda: None
     # Whether a checkpoint is sent and committed beside the training. All ranks must be on one node.
@@ -232,6 +234,7 @@ class Checkpoints:
             "data": self.data_fingerprint,
             "devices": self.devices,
             "batch_size": self.batch_size,
+            "eval_batch_size": self.eval_batch_size,
             "ranks": ranks,
             "index": index,
         }

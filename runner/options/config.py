@@ -162,6 +162,8 @@ class Options(Placement, frozen=True):
     """The steps over which schedules run, and the default of --max-steps."""
     target: Finite | None = None
     """The validation value to reach. Default: the workload's."""
+    init_from: Location | None = None
+    """Start from the weights of another trial's folder, or of one of its checkpoints."""
     eval_splits: Literal["validation", "all", "none"] = "validation"
     """With `validation`, the other splits are evaluated only at the target or the last step."""
     stop_at_target: bool = True

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -165,26 +166,32 @@ def test_a_file_that_is_replaced_while_it_is_read_is_never_cut(new, bucket, gate
 BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
-@pytest.mark.parametrize("answer", [BUSY, b""], ids=["busy", "silent"])
+@pytest.mark.parametrize(
+    "answer", [BUSY, pytest.param(b"", marks=pytest.mark.release)], ids=["busy", "silent"]
+)
 def test_an_outage_is_waited_out_for_a_stated_time(answer, gate, monkeypatch):
-    calls = [
-        lambda: store.write("a/b", "text"),
-        lambda: store.pull("a"),
-        lambda: store.names("a"),
-        lambda: store.read("a/b"),
-        lambda: store.remove("a"),
-    ]
-    # The outage ends at our own first pause, and so outlasts pyarrow's attempts.
-    monkeypatch.setattr(storage.time, "sleep", lambda _: setattr(gate, "down", None))
-    with storage.opened(storage.join(gate.uri, "outage"), known=True) as store:
-        answers = []
-        for call in calls:
-            gate.down = answer
-            answers.append(call())
-        assert answers == [None, None, ["b"], b"text", None] and not store.names()
-        gate.down = answer
-        with pytest.raises(OSError), storage.impatient():
+    def impatiently():
+        with storage.impatient():
             store.read("a/b")
+
+    def end_outage(_):
+        everyone.wait(60)
+        gate.down = None
+
+    # The outage ends once each call has outlasted pyarrow's own attempts, and pauses.
+    everyone = threading.Barrier(6)
+    monkeypatch.setattr(storage.time, "sleep", end_outage)
+    with storage.opened(storage.join(gate.uri, "outage")) as store, ThreadPoolExecutor(5) as pool:
+        store.write("a/b", "text")
+        gate.down = answer
+        calls = [pool.submit(store.write, "c", ""), pool.submit(store.remove, "d")]
+        calls += [pool.submit(call, "a") for call in (store.pull, store.names)]
+        calls += [pool.submit(store.read, "a/b")]
+        with pytest.raises(OSError, match="AWS Error"):
+            impatiently()
+        end_outage(0)
+        assert [call.result() for call in calls] == [None, None, None, ["b"], b"text"]
+        gate.down = answer
         monkeypatch.setattr(storage, "OUTAGE_S", 0)
         with pytest.raises(WorkerLostError, match="out of service for 0 s"):
             store.read("a/b")

@@ -24,6 +24,11 @@ from algoray.trials.stored import has_records, remove_records, stored_result, st
 def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     """Return the plan with its seed settled, and the result if the trial is finished already."""
     config = plan.config
+    if f"{config.init_from}/".startswith(f"{plan.folder}/"):
+        raise UsageError(
+            f"--init-from {config.init_from} is this trial's own folder. Give --name, --trial or "
+            "--out for a new one, or carry on with --resume."
+        )
     used = has_records(store)
     start = stored_start(store) if config.resume else None
     if used and not config.overwrite and start is None:

@@ -19,7 +19,7 @@ from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig, default_data_dir
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.system import storage
-from algoray.trials import stored_code
+from algoray.trials import saved, stored_code
 from algoray.trials.driver.optimizers import optimizer_entry
 from algoray.trials.messages import Entry, Plan
 from algoray.trials.requirements import cannot_shard
@@ -112,9 +112,23 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
             "framework": framework,
             "out": storage.lasting(storage.settle(options.out, "--out")),
             "data_dir": storage.settle(options.data_dir or default_data_dir(), "--data-dir"),
+            "init_from": options.init_from and _first_weights(options, framework, local),
             "local_cache": cache and storage.settle(cache, "--local-cache"),
         }
     )
+
+
+def _first_weights(options: Options, framework: Framework, local: bool) -> str:
+    location = storage.settle(options.init_from or "", "--init-from")
+    if options.resume or not (local or storage.is_remote(location)):
+        return location  # The workers will look, if they need it.
+    with saved.found_at(location) as found:
+        if found.framework != framework:
+            raise UsageError(
+                f"--init-from {location} was trained in {found.framework}, not in {framework}. "
+                f"Use --framework {found.framework}."
+            )
+    return location
 
 
 def _framework(options: Options, entry: Entry) -> Framework:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from algoray.runner.checkpoint.checkpoints import Checkpoints
+from algoray.runner.checkpoint.checkpoints import Checkpoints, finished
 from algoray.runner.clock import Clock
 from algoray.runner.data import Source
 from algoray.runner.errors import AlgorayError, UsageError
@@ -27,7 +27,7 @@ from algoray.runner.system import storage
 from algoray.runner.system.files import writing
 from algoray.runner.system.machine import processor
 from algoray.runner.trainer import State
-from algoray.trials import departures, outcome, ownership, stored
+from algoray.trials import departures, outcome, ownership, saved, stored
 from algoray.trials.messages import Plan, WorkerStatus
 from algoray.trials.sources import open_source
 from algoray.trials.worker import calibrating, preflight
@@ -155,8 +155,8 @@ class _Attempt:
         self._checkpoints = self._open_checkpoints()
         resuming = peers.decide(lambda: stored.carries_on(plan, store) is not None)
         if resuming and (restored := self._checkpoints.restore(learner.release_state)):
-            learner.state, saved = restored
-            vars(self.progress).update(vars(saved))
+            learner.state, progress = restored
+            vars(self.progress).update(vars(progress))
         stack.callback(self._checkpoints.wait)
         if peers.leads:
             self._logger = MetricsLogger(self.progress, parts.trainer.hold)
@@ -172,6 +172,15 @@ class _Attempt:
     def _receive_model(self, params: Any, model_state: Any) -> tuple[Any, Any]:
         self._parts.trainer.note_model(params)
         self._workload_had = set(vars(self._parts.workload))
+        plan = self._plan
+        if plan.config.init_from:
+            try:
+                with saved.found_at(plan.config.init_from) as found:
+                    return found.put_into((params, model_state), pmap=plan.pmap)
+            except UsageError:
+                # A trial with a checkpoint of its own outlives the one that it started from.
+                if not (stored.carries_on(plan, self._store) and finished(self._store)):
+                    raise
         return params, model_state
 
     def _note_departures(self) -> None:
@@ -182,6 +191,7 @@ class _Attempt:
             *departures.of_hardware(plan, parts.hardware, names, nodes),
             *(f"settings: {text}" for text in parts.trainer.missed_settings),
             *self._source.departures,
+            *(f"init_from: the weights of {trial}" for trial in [plan.config.init_from] if trial),
             *departures.of_plan(plan),
         ]
         self.progress.departures = list(dict.fromkeys(found))
@@ -203,6 +213,7 @@ class _Attempt:
             devices=parts.share.devices,
             batch_size=parts.share.batch_size,
             warn=self._context.warn,
+            eval_batch_size=parts.eval_share.batch_size,
             fence=lambda: ownership.fence(self._store, self._context.attempt),
             # On CPUs it would take cores from the steps, and across nodes their network.
             background=parts.hardware.gpu and len(self._context.layout.per_node) == 1,

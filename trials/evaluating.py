@@ -1,0 +1,88 @@
+"""`algoray eval`: a checkpoint's figures on any split, in this process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from algoray.runner.data import Split
+from algoray.runner.errors import UsageError
+from algoray.runner.evaluation import Evaluator
+from algoray.runner.progress import Row
+from algoray.runner.system import storage
+from algoray.runner.system.peers import Peers
+from algoray.runner.trainer import State
+from algoray.trials.driver.layout import choose_layout, this_machine
+from algoray.trials.driver.plan import make_plan, settle
+from algoray.trials.messages import Entry, Layout, Plan
+from algoray.trials.saved import Found
+from algoray.trials.sources import open_source
+from algoray.trials.worker.assembly import assemble
+from algoray.trials.worker.context import WorkerContext
+from algoray.workloads.registry import find_facts
+
+
+class _InTurn(Peers):
+    """Plays a trial's ranks one after the other, so that the batches are the trial's own."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self._ranks = ranks
+        self._values: list[Any] = []
+
+    def merge(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        self._values.append(value)
+        return combine(self._values) if len(self._values) == self._ranks else {}
+
+
+def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
+    """Return the plan of the trial's model and data, which needs none of its submission."""
+    config, entry = found.config, Entry("nadamw")
+    if found.workload_file:
+        find_facts(found.workload_file)  # Makes its name known.
+    stored_data = config.data_dir or ""
+    lasts = storage.is_remote(stored_data) or Path(stored_data).is_dir()
+    plain = Plan(config, entry, found.store.location).baseline()
+    plain = plain.changed(
+        **dict.fromkeys(("workers", "nodes", "gpus_per_node", "accelerator", "address"), None),
+        **dict.fromkeys(("devices_per_worker", "local_cache", "time_scale"), None),
+        seed=config.seed,
+        batch_size=contents["devices"],
+        eval_batch_size=contents.get("eval_batch_size", config.eval_batch_size),
+        data_dir=stored_data if lasts else None,
+        device="cpu" if config.device == "cpu" else "auto",
+        wandb=False,
+    ).changed(**options)
+    return make_plan(settle(plain.config, entry, local=True), entry, local=True)
+
+
+def evaluate(found: Found, splits: Sequence[Split], options: Mapping[str, Any]) -> Row:
+    """Return the checkpoint's step and metrics, under the names of a trial's columns."""
+    contents = found.contents()
+    plan, devices = _plan(found, contents, options), contents["devices"]
+    source = open_source(plan.facts, plan.config)
+    if source.fingerprint != contents["data"]:
+        raise UsageError(
+            f"The data is not that of {found.store.location} (fingerprint {contents['data']}, now "
+            f"{source.fingerprint}). Give the --data-dir that it was trained on."
+        )
+    here = choose_layout(plan.config, [replace(this_machine(), gpus=min(this_machine().gpus, 1))])
+    ranks = devices if here.gpu else len(contents["ranks"])
+    layout = Layout((ranks,), devices // ranks, here.gpu, threads=here.threads)
+    row: Row = {"global_step": contents["progress"]["step"]}
+    with ExitStack() as stack:
+        parts = assemble(plan, WorkerContext(layout), source, stack)
+        fresh = parts.workload.init_model_fn(parts.trainer.keys(plan.seed, "self").model_init)
+        state = State(None, *found.put_into(fresh))
+        for split in splits:
+            if not source.examples(split):
+                raise UsageError(f"This data has no {split} split. Choose another --split.")
+            peers = _InTurn(ranks)
+            for rank in range(ranks):
+                share = replace(parts.eval_share, rank=rank)
+                measure = Evaluator(
+                    parts.trainer, source, plan.facts.metric, share, peers, plan.seed
+                )
+                row |= measure(state, [split])
+    return row
