@@ -9,23 +9,28 @@ from algoray.runner.system.patches import patched
 
 
 class _Handler(logging.Handler):
-    def __init__(self, is_theirs: Callable[[str], bool], write: Callable[[str], object]) -> None:
+    def __init__(
+        self, is_theirs: Callable[[str], bool], write: Callable[[str, bool], object]
+    ) -> None:
         super().__init__()
-        self._write = write
+        self._is_theirs, self._write = is_theirs, write
         self.addFilter(lambda line: line.levelno > logging.INFO or is_theirs(line.pathname))
         layout = "%(levelname).1s %(asctime)s %(filename)s:%(lineno)d] %(message)s"
         self.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._write(self.format(record) + "\n")
+            self._write(self.format(record) + "\n", self._is_theirs(record.pathname))
         except Exception:
             self.handleError(record)
 
 
 @contextmanager
-def shown(is_theirs: Callable[[str], bool], write: Callable[[str], object]) -> Iterator[None]:
-    """Pass on the lines from INFO up that the user's files log, and anyone's warnings."""
+def shown(is_theirs: Callable[[str], bool], write: Callable[[str, bool], object]) -> Iterator[None]:
+    """Pass on the lines from INFO up that the user's files log, and anyone's warnings.
+
+    `write` gets each line, and whether it is the user's.
+    """
     root, ours, configure = logging.getLogger(), _Handler(is_theirs, write), logging.basicConfig
     level, handlers = root.level, root.handlers[:]
 

@@ -145,9 +145,11 @@ def _join(hardware: Hardware, peers: Peers, cleanup: ExitStack) -> None:
     # JAX's own handler would swallow SIGTERM.
     _configure(cleanup, jax_enable_preemption_service=False)
     leader, port = peers.decide(lambda: (host, free_port(host)))
-    # gRPC would take the way to rank 0 through a site's web proxy, which cannot reach it.
-    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    cleanup.enter_context(environment({"no_grpc_proxy": ",".join(filter(None, [leader, direct]))}))
+    if {"grpc_proxy", "https_proxy", "http_proxy"} & {*os.environ}:
+        # gRPC would take the way to rank 0 through a site's web proxy, which cannot reach it.
+        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        hosts = ",".join(filter(None, [leader, direct]))
+        cleanup.enter_context(environment({"no_grpc_proxy": hosts}))
     jax.distributed.initialize(
         f"{leader}:{port}",
         peers.workers,

@@ -17,6 +17,7 @@ _COMMANDS = {
     "status": ("status:status", "Show what is running, done and waiting."),
     "score": ("score:score", "Score a folder of results."),
     "report": ("report:report", "Write an HTML report on a folder of results."),
+    "eval": ("evaluate:evaluate", "Evaluate a trial's checkpoint on any split."),
     "export": ("export:export", "Write submissions and logs in the official layout."),
     "new": ("new:new", "Write a submission to start from."),
     "check": ("check:check", "Try a submission on every workload, at the tiny size."),

@@ -3,27 +3,22 @@
 import json
 import secrets
 import select
-import shutil
 import socket
 import socketserver
 import struct
-import subprocess
-import sys
 import threading
-import time
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from pyarrow import fs
 
 from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
-from algoray.runner.system.network import free_port
 from algoray.trials.driver import folder, lock
+from benchmarks.local_s3 import PROGRAM, LocalS3
 from tests.launch import steps, train
 from tests.submitting import KILL, fault, submission
 
@@ -32,41 +27,15 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
-    if not (
-        program := shutil.which("minio") or shutil.which("minio", path=Path(sys.prefix) / "s3/bin")
-    ):
+    if not PROGRAM:
         pytest.skip("needs minio (conda-forge's minio-server)")
-    port, console, secret = free_port("127.0.0.1"), free_port("127.0.0.1"), secrets.token_hex(8)
-    home = tmp_path_factory.mktemp("s3")
-    variables = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": secret, "HOME": str(home)}
-    variables |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    places = f"--address=127.0.0.1:{port}", f"--console-address=127.0.0.1:{console}"
-    with (
-        subprocess.Popen(
-            [program, "server", "--quiet", *places, home / "data"], env=variables
-        ) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        try:
-            patch.setenv("AWS_ACCESS_KEY_ID", "tester")
-            patch.setenv("AWS_SECRET_ACCESS_KEY", secret)
-            query = f"?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
-            for attempt in range(100):
-                try:
-                    socket.create_connection(("127.0.0.1", port)).close()
-                    fs.FileSystem.from_uri(f"s3://runs{query}&allow_bucket_creation=1")[
-                        0
-                    ].create_dir("runs")
-                    break
-                except OSError:
-                    assert attempt < 99
-                    time.sleep(0.3)
-            yield f"s3://runs{query}"
-        finally:
-            server.kill()
+    with LocalS3(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.variables.items():
+            patch.setenv(name, value)
+        yield server.uri
 
 
-@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+@pytest.mark.parametrize("framework", ["jax", pytest.param("pytorch", marks=pytest.mark.release)])
 def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
     framework, bucket, tmp_path, capsys
 ):

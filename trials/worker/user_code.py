@@ -47,9 +47,10 @@ class UserCode:
         stack.callback(self._finish)
         stack.enter_context(logs.shown(self.project.is_theirs, self._say))
 
-    def _say(self, text: str) -> None:
+    def _say(self, text: str, is_theirs: bool) -> None:
         if self._context.own_process:
-            sys.stdout.write(text)  # It leads to the console, and to the worker's log.
+            # Both lead to the worker's log, and the first also to the console.
+            (sys.stdout if is_theirs else sys.stderr).write(text)
         else:
             sys.stderr.write(text)
             self._lines.append(text)
