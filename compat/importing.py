@@ -50,7 +50,7 @@ class _Importer:
 
     def from_fork(self, name: str) -> Alias | None:
         path = self._around.in_fork(name)
-        return path and Alias(lambda: self.module(path))
+        return Alias(lambda: self.module(path)) if path else None
 
     def _follow_the_path(self) -> None:
         if added := [place for place in sys.path if place not in self._on_the_path]:

@@ -49,7 +49,7 @@ def read(reader: PlainReader) -> State:
         "memory": lambda home, digest, _: torch.from_numpy(reader.blob(digest)).untyped_storage(),
         "tensor": tensor,
         "sharded": lambda home, index: at_home(home, sharded[str(index)]),
-        "set_extras": lambda target, extras: vars(target).update(extras[1]),
+        "set_extras": lambda target, extras: target.__dict__.update(extras[1]),
     }
     shared = reader.load(reader.ranks[0]["shared"], ops)
     own = reader.load(reader.ranks[0]["own"], ops)[0]

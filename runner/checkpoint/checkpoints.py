@@ -221,7 +221,7 @@ class Checkpoints:
             digests = [blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts]
             index = blobs.finish()
         codec.save_sharded(checkpoint / SHARDED)
-        mine = {
+        mine: dict[str, Any] = {
             **dict(zip(("shared", "own"), digests, strict=True)),
             "outline": self._origin.outline,
             "used": sorted(writer.used),

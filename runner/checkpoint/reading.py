@@ -53,10 +53,10 @@ class PlainReader:
 
     def load(self, digest: str, framework_ops: Mapping[str, Callable[..., Any]]) -> Any:
         """Return what a rank pickled; objects of `init_optimizer_state` become `SavedObject`s."""
-        ops = {
+        ops: dict[str, Any] = {
             "fresh": lambda home: _stand_in(home[1])(),
             "new": object.__new__,
-            "set_attributes": lambda record, attributes: vars(record).update(attributes),
+            "set_attributes": lambda record, attributes: record.__dict__.update(attributes),
             "set_cells": lambda function, cells: setattr(function, "closure", cells),
             "numpy": self.array,
             **framework_ops,

@@ -263,6 +263,11 @@ def _set_attributes(record: Any, attributes: Mapping[str, Any]) -> None:
     vars(record).update(attributes)
 
 
+def _is_hashed_by_identity(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind.__hash__ in (None, object.__hash__)
+
+
 def _release(value: Any) -> None:
     """Drop the arrays and containers of an object whose content is about to be replaced."""
 
@@ -271,7 +276,7 @@ def _release(value: Any) -> None:
 
     if isinstance(value, types.FunctionType):
         _set_cells(value, {index: None for index, item in _cells(value).items() if is_heavy(item)})
-    elif _is_record(value) and type(value).__hash__ in (None, object.__hash__):
+    elif _is_record(value) and _is_hashed_by_identity(value):
         vars(value).update({name: None for name, item in vars(value).items() if is_heavy(item)})
 
 

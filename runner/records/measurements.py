@@ -32,6 +32,7 @@ class Table:
     def __init__(self, path: Path, every_row: Callable[[], Iterable[Row]]) -> None:
         self._path, self._every_row = path, every_row
         self._columns: dict[str, None] = {}
+        self._stamp: tuple[int, int] | None = None
         self._rewrite()
 
     def append(self, rows: Sequence[Row]) -> None:
@@ -46,7 +47,8 @@ class Table:
 
     def _present_stamp(self) -> tuple[int, int] | None:
         """Return what changes when another program saves the file."""
-        return (found.st_ino, found.st_size) if (found := _stat(self._path)) else None
+        found = self._path.stat() if self._path.exists() else None
+        return (found.st_ino, found.st_size) if found else None
 
     def _format(self, rows: Iterable[Mapping[str, Any]]) -> str:
         text = io.StringIO()
@@ -61,10 +63,6 @@ class Table:
         else:
             self._path.unlink(missing_ok=True)
         self._stamp = self._present_stamp()
-
-
-def _stat(path: Path) -> Any:
-    return path.stat() if path.exists() else None
 
 
 def _as_text(name: str) -> str:
@@ -153,7 +151,8 @@ class MetricsLogger:
         is_eval: bool = False,
     ) -> None:
         """Add a row to `measurements.csv`; arrays go to the trackers, as histograms."""
-        row, arrays = {}, {}
+        row: dict[str, Any] = {}
+        arrays: dict[str, Any] = {}
         for name, value in metrics.items():
             if isinstance(value, str | bytes | Mapping) or value is None:
                 raise TypeError(

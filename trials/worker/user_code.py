@@ -43,7 +43,9 @@ class UserCode:
         self._outputs = f"{stored.OUTPUTS}/node_{node}" if node else stored.OUTPUTS
         # The worker's temporary folder belongs to this attempt on this node.
         self.project = Project(bundle, Path(tempfile.gettempdir()), context.warn)
-        context.peers.gather(self._put_back(self.project) if carries_on else None)
+        if carries_on:
+            self._put_back(self.project)
+        context.peers.decide(lambda: None)  # Nobody imports before the files are in place.
         stack.callback(self._finish)
         stack.enter_context(logs.shown(self.project.is_theirs, self._say))
 
