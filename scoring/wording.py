@@ -41,6 +41,6 @@ def spell_seeds(seeds: Seeds | None, plus_minus: str = " ± ") -> str:
     if seeds is None:
         return "none"
     size = math.floor(math.log10(abs(seeds.mean))) if seeds.mean else 0
-    decimals = max(3 - size, 0)
+    decimals = max(3 - size - (size < -1), 0)
     spread = "" if seeds.deviation is None else f"{plus_minus}{seeds.deviation:.{decimals}f}"
     return f"{seeds.mean:.{decimals}f}{spread}"

@@ -1,11 +1,13 @@
 """Handing in: submissions and their logs, in the layout of the official submissions repository."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from algoray.algorithms.optimizer import parse_reference
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable, strict_json
@@ -58,8 +60,11 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
             for name, trials in members.items():
                 count += official_logs.write_logs(trials, out / "logs" / kind / name)
                 warnings += official_logs.still_to_do(group, name, trials)
+                given = next(
+                    (t.config["submission"] for t in trials if t.config.get("submission")), ""
+                )
                 there = out / "submissions" / kind / name
-                warnings += _write_code(name, _locations(root, folder, trials), there)
+                warnings += _write_code(name, given, _locations(root, folder, trials), there)
                 if there.exists():
                     code.append(there)
                     space = group.search_spaces.get(trials[0].name.partition("/")[0])
@@ -83,15 +88,24 @@ def _locations(root: str, folder: Path, trials: list[Trial]) -> Iterator[str]:
             yield str(trial.folder)
 
 
-def _write_code(name: str, locations: Iterator[str], there: Path) -> list[str]:
-    """Write the code that a submission's trials ran, and return any warnings."""
+def _write_code(name: str, given: str, locations: Iterator[str], there: Path) -> list[str]:
+    """Write the code that a submission's trials ran, and return any warnings.
+
+    `given` is the trials' `--submission`, which may name an optimizer instead.
+    """
     there = Path(os.path.abspath(there))  # noqa: PTH100 (a link keeps its name)
-    for location in locations:
+    optimizer = parse_reference(given)
+    for location in () if optimizer and optimizer.in_file else locations:
         with storage.opened(location) as store:
             if manifest := stored_code.manifest_of(store):
                 bundle = stored_code.bundle_at(store, manifest, there / "submission.py")
                 break
     else:
+        if optimizer:
+            return [
+                f"{name} is an optimizer in algoray's own step, so only its logs were written. "
+                f"`algoray new NAME --from-optimizer {shlex.quote(given)}` makes it a submission."
+            ]
         return [
             f"{name} has no stored code, being a built-in algorithm or a run of another release or "
             "runner, so only its logs were written."

@@ -147,6 +147,14 @@ def test_an_export_holds_only_what_the_official_scorer_reads(tmp_path, capsys):
             dispatch(["export", str(root), "--out", str(bad)])
 
 
+def test_an_optimizers_file_is_not_exported_as_a_submission(tmp_path, capsys):
+    config = {"submission": "my.py:MyAdam"}
+    our_trial(tmp_path / "results", "my.MyAdam/study_0/digits_jax/trial_1", 1.0, config=config)
+    dispatch(["export", str(tmp_path / "results"), str(tmp_path / "out")])
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["logs"]
+    assert "--from-optimizer my.py:MyAdam" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_real_sweep_is_scored_by_steps_loaded_and_exported_with_its_code(tmp_path):
     code, root, out = tmp_path / "mine" / "idle.py", tmp_path / "results", tmp_path / "out"
