@@ -9,6 +9,7 @@ from algoray.datasets import subwords
 from algoray.datasets.librispeech import preparing
 from algoray.datasets.librispeech.batches import Recordings
 from algoray.datasets.preparation import prepare
+from algoray.datasets.ragged import Ragged
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
 from tests.datasets.imagenet_files import tar, write
@@ -210,3 +211,15 @@ def test_the_real_sample_prepares(tmp_path):
     batch = source.train_batch(0, 0, Share(8))
     assert batch["audio"].shape == (8, 320_000)
     assert batch["audio"].std() > 100
+
+
+def test_the_next_batchs_recordings_are_announced_with_this_one(monkeypatch):
+    announced, announce = [], Ragged.read_ahead
+    monkeypatch.setattr(
+        Ragged, "read_ahead", lambda column, rows: announced.append(rows) or announce(column, rows)
+    )
+    source = Recordings(generated_samples=20_480).synthetic()
+    source.train_batch(0, 3, Share(8, 1, 2))
+    ahead, _ = announced[-1], announced.clear()
+    source.train_batch(0, 4, Share(8, 1, 2))
+    assert ahead.tolist() == announced[0].tolist()

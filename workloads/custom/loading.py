@@ -100,9 +100,10 @@ def installed() -> dict[str, str]:
     return {point.name: point.value for point in importlib.metadata.entry_points(group=GROUP)}
 
 
-def known(name: str) -> Origin | None:
-    """Return the origin of a workload that this process has met."""
-    return _known.get(name)
+def remember(origin: Origin) -> Origin:
+    """Let the workload's name find it in this process."""
+    _known[origin.definition.name] = origin
+    return origin
 
 
 def find_origin(given: str) -> Origin | None:
@@ -110,14 +111,13 @@ def find_origin(given: str) -> Origin | None:
     if given.lower().endswith(".py"):
         origin = _read(Path(given).expanduser().absolute())
     elif given in _known or given not in installed():
-        return known(given)
+        return _known.get(given)
     elif (origin := Origin(installed()[given])).definition.name != given:
         raise UsageError(
             f"The entry point {given!r} gives the workload {origin.definition.name!r}. Give both "
             "the same name."
         )
-    _known[origin.definition.name] = origin
-    return origin
+    return remember(origin)
 
 
 def _read(path: Path) -> Origin:
