@@ -85,8 +85,8 @@ class Trainer(Protocol):
 
     def keys(self, seed: int, ruleset: Ruleset) -> Keys: ...
 
-    def place(self, batch: Batch) -> Batch:
-        """Return the training batch as submissions see it, without waiting for the devices."""
+    def place(self, batches: list[Batch]) -> list[Batch]:
+        """Return training batches as submissions see them, without waiting for the devices."""
 
     def mark(self, state: State) -> Callable[[], Any] | None:
         """Return a function that waits for the work issued so far, unless all is done already."""

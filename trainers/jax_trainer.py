@@ -42,8 +42,9 @@ class Trainer:
             return workload.predict(params, model_state, workload.finish_batch(batch))
 
         self._layout = jax_mesh.by_local_device() if self._pmap else jax_mesh.by_batch()
+        finish = finish_per_device if self._pmap else workload.finish_batch
         self._finish = jax.jit(
-            finish_per_device if self._pmap else workload.finish_batch,
+            lambda batches: list(map(finish, batches)),
             in_shardings=self._layout,
             out_shardings=self._layout,
         )
@@ -58,16 +59,16 @@ class Trainer:
     def keys(self, seed: int, ruleset: Ruleset) -> Keys:
         return JaxKeys(seed, ruleset, self._pmap)
 
-    def place(self, batch: Batch) -> Batch:
-        batch = for_device(batch)
+    def place(self, batches: list[Batch]) -> list[Batch]:
+        batches = list(map(for_device, batches))
         # Host arrays may go straight into a computation only if there is one process.
         if self._peers.workers > 1:
-            batch = (
-                jax.device_put(batch, self._layout)
+            batches = (
+                jax.device_put(batches, self._layout)
                 if self._pmap
-                else jax.tree.map(_join_rows, batch)
+                else jax.tree.map(_join_rows, batches)
             )
-        placed: Batch = self._finish(batch)
+        placed: list[Batch] = self._finish(batches)
         return placed
 
     def mark(self, state: State) -> Callable[[], Any] | None:

@@ -58,7 +58,10 @@ class Trainer:
     def keys(self, seed: int, ruleset: Ruleset) -> Keys:
         return NumpyKeys(seed, ruleset)
 
-    def place(self, batch: Batch) -> Batch:
+    def place(self, batches: list[Batch]) -> list[Batch]:
+        return list(map(self._place, batches))
+
+    def _place(self, batch: Batch) -> Batch:
         placed = _each(self._to_gpu if self._gpu else _tensor, for_device(batch))
         if self._gpu:
             torch.cuda.current_stream().wait_stream(self._copies)
@@ -105,7 +108,7 @@ class Trainer:
 
         def start(batch: Batch) -> Callable[[], Any]:
             with torch.no_grad():
-                predictions = self._workload.predict(model, None, self.place(batch))
+                predictions = self._workload.predict(model, None, self._place(batch))
             return lambda: {name: value.cpu().numpy() for name, value in predictions.items()}
 
         yield start

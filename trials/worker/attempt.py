@@ -67,7 +67,8 @@ def train(plan: Plan, context: WorkerContext) -> Calibration | None:
         attempt = _Attempt(plan, context, store, source, parts, code)
         attempt.start(stack)
         position = attempt.progress.batches_drawn
-        attempt.queue.feed = stack.enter_context(feed(parts.share, position))
+        stream = stack.enter_context(feed(parts.share, position))
+        attempt.queue.connect(stream, source.train_batch(plan.seed, position, parts.share))
         attempt.run()
         attempt.finish(feed)
     return None
@@ -241,10 +242,7 @@ class _Attempt:
 
     def run(self) -> None:
         parts, context, progress = self._parts, self._context, self.progress
-        # These two compile something of ours at first, which must not be charged.
-        parts.trainer.place(
-            self._source.train_batch(self._plan.seed, self.progress.batches_drawn, parts.share)
-        )
+        # This compiles something of ours at first, which must not be charged.
         parts.trainer.mark(self._learner.state)
         self._schedule, self._warm_from = self._plan.schedule, progress.step + WARM_UP_STEPS
         self._pace = calibrating.PaceCheck(self._plan, progress.step, context.warn)

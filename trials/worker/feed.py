@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from algoray.runner.data import Batch, Share, Source
+from algoray.runner.queue import Stream
 from algoray.trials.messages import Plan
 from algoray.trials.sources import Opener, open_source, opener
 from algoray.trials.worker import loader_counts
@@ -17,6 +18,7 @@ from algoray.trials.worker.loaders import BatchMaker, in_order, loaded, run_ahea
 
 # Handing a batch over between threads costs about this much.
 _HAND_OVER_S = 3e-4
+_TOGETHER = 16
 _TOLERATED_WAIT = 0.05
 
 
@@ -33,7 +35,7 @@ class Feed:
     waited_s: float = 0.0
 
     @contextmanager
-    def __call__(self, share: Share, position: int) -> Iterator[Iterator[Batch]]:
+    def __call__(self, share: Share, position: int) -> Iterator[Stream]:
         """Yield all batches after the first `position`."""
         seed, source = self.plan.seed, self.source
 
@@ -50,12 +52,15 @@ class Feed:
                 self.plan.config.loader_placement == "any",
             )
             with loaded(maker, self.loaders, self.context.loaders) as batches:
-                yield self._timed(batches)
+                yield Stream(self._timed(batches))
         elif _is_quick(make, position):
-            yield map(make, itertools.count(position))
+            # Several ranks might judge differently, and must issue their work in one order.
+            yield Stream(
+                map(make, itertools.count(position)), _TOGETHER if share.workers == 1 else 1
+            )
         else:
             with ThreadPoolExecutor(1) as pool:
-                yield self._timed(in_order(pool, make, position, run_ahead(0)))
+                yield Stream(self._timed(in_order(pool, make, position, run_ahead(0))))
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:

@@ -16,6 +16,7 @@ from typing import Any
 from algoray.runner.data import Share, Source
 from algoray.runner.errors import AlgorayError
 from algoray.runner.options.config import cache_home
+from algoray.runner.queue import Stream
 from algoray.runner.system.children import call_in_child
 from algoray.runner.system.files import strict_json, write_atomically
 from algoray.runner.system.machine import local_cpus, local_gpus, processor
@@ -150,7 +151,7 @@ def _time_one_batch(
     plan: Plan, layout: Layout, rank_info: RankInfo, on_ray: bool, reopen: Opener
 ) -> float:
     def feed(share: Share, position: int) -> Any:
-        return nullcontext(itertools.repeat(source.train_batch(plan.seed, position, share)))
+        return nullcontext(Stream(itertools.repeat(source.train_batch(plan.seed, position, share))))
 
     source, context = (
         reopen(),

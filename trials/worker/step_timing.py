@@ -4,16 +4,16 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from algoray.runner.data import Batch, Share, Source
+from algoray.runner.data import Share, Source
 from algoray.runner.learner import Learner
 from algoray.runner.pacing import LAG
 from algoray.runner.progress import Progress
-from algoray.runner.queue import InputQueue
+from algoray.runner.queue import InputQueue, Stream
 from algoray.trials.messages import Plan
 from algoray.trials.worker.assembly import assemble
 from algoray.trials.worker.context import WorkerContext
@@ -45,7 +45,7 @@ def time_steps(
     plan: Plan,
     context: WorkerContext,
     source: Source,
-    feed: Callable[[Share, int], AbstractContextManager[Iterator[Batch]]],
+    feed: Callable[[Share, int], AbstractContextManager[Stream]],
     length: Length,
 ) -> StepTime:
     """Return the mean time of a step after the warm-up; every rank must call it."""
@@ -56,7 +56,8 @@ def time_steps(
         keys = trainer.keys(plan.seed, plan.config.ruleset)
         learner = Learner(parts.submission, parts.workload, parts.hyperparameters, keys, queue)
         learner.train_state.update(accumulated_submission_time=0.0, last_step_end_time=time.time())
-        queue.feed = stack.enter_context(feed(parts.share, 0))
+        stream = stack.enter_context(feed(parts.share, 0))
+        queue.connect(stream, source.train_batch(plan.seed, 0, parts.share))
         numbers = itertools.count()
 
         def mean_s(steps: int) -> float:
