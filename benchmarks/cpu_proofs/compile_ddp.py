@@ -44,7 +44,6 @@ def measure(name: str) -> dict[str, Any]:
         graphs.append(counters["stats"]["unique_graphs"])
     return {
         "graphs_after_each_step": graphs,
-        "graph_breaks": [reason[:80] for reason in counters["graph_break"]],
         "without_gradient": [key for key, w in model.named_parameters() if w not in reached],
     }
 

@@ -94,6 +94,15 @@ class PackedStream:
         return self._read(start, stop - start)
 
 
+def official_packs(graphs: GraphsTuple) -> int | None:
+    """Return how many packs of the official room were joined, as the shapes alone show."""
+    molecules, odd_edges = divmod(len(graphs.edges), EDGES_PER_GRAPH)
+    # Each pack adds one filler graph and one node to the room for its molecules.
+    packs = len(graphs.n_node) - molecules
+    fits = packs > 0 and not odd_edges and molecules % packs == 0
+    return packs if fits and len(graphs.nodes) == NODES_PER_GRAPH * molecules + packs else None
+
+
 def lay_out(packs: Sequence[Molecules], room: Room, first_pack: int = 0) -> Batch:
     """Return the packs joined, with nodes numbered as in a batch of `first_pack` more before."""
     count, slots, node_slots = len(packs), room.graphs + 1, room.nodes + 1

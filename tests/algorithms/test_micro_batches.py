@@ -51,7 +51,7 @@ def after_steps(name, framework, parts, count=2):
 @pytest.mark.parametrize(
     ("name", "framework"),
     [
-        ("digits", "jax"),
+        pytest.param("digits", "jax", marks=pytest.mark.slow),
         # The rows of `wmt` hold unequal numbers of tokens.
         ("wmt", "pytorch"),
         *(
@@ -91,3 +91,26 @@ def test_a_submission_that_does_not_split_its_batches_is_refused(tmp_path):
     submission = ROOT / "tests/submissions/idle.py"
     with pytest.raises(algoray.UsageError, match="does not support --micro-batches"):
         algoray.run("digits", "jax", submission, micro_batches=2, in_process=True, out=tmp_path)
+
+
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+def test_the_helper_gives_a_submission_the_gradient_of_the_mean_loss(framework):
+    workload, mode = algoray.load_workload("digits", framework, size="tiny"), ForwardPassMode.TRAIN
+    params, _ = workload.init_model_fn(KEY)
+    # Its last 30 rows are padding, so the micro-batches count unequal examples.
+    batch = next(workload.batches("validation", 300))
+
+    def losses(params, rows, key=KEY):
+        logits, state = workload.model_fn(params, rows, None, mode, key, True)
+        return workload.loss_fn(rows["targets"], logits, rows["weights"]), state
+
+    def found(parts):
+        workload.micro_batches, helper = parts, algoray.micro_batches
+        if framework == "jax":
+            return jax.jit(lambda: helper.gradients(workload, params, batch, KEY, losses))()
+        params.zero_grad()
+        loss = helper.backward(workload, params, batch, lambda rows, _: losses(params, rows)[0])
+        return loss.detach(), [weight.grad for weight in params.parameters()]
+
+    for whole, split in zip(*map(jax.tree.leaves, (found(1), found(4))), strict=True):
+        np.testing.assert_allclose(split, whole, atol=1e-6)

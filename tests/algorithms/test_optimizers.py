@@ -48,7 +48,7 @@ def loss(result):
     return result.metrics["validation/loss"]
 
 
-@both
+@pytest.mark.parametrize("framework", [pytest.param("jax", marks=pytest.mark.slow), "pytorch"])
 def test_a_librarys_adamw_takes_the_steps_of_the_built_in_one(framework, tmp_path):
     point = {
         **POINT,

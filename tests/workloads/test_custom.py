@@ -1,6 +1,8 @@
 """Workloads of the user's own, and reading any workload's batches."""
 
 import json
+import pickle
+import subprocess
 import sys
 
 import numpy as np
@@ -82,6 +84,16 @@ def test_batches_feed_the_model_and_cover_a_split_once(framework):
     assert workload.loss_fn(batch["targets"], logits)["n_valid_examples"] == 64
     with pytest.raises(algoray.UsageError, match="Did you mean 'validation'"):
         workload.batches("valid")
+
+
+def test_a_process_that_is_sent_the_origin_needs_no_file(tmp_path):
+    (file,) = write_workload(tmp_path / "spirals.py")
+    sent = pickle.dumps(loading.find_origin(str(file)))
+    file.unlink()
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer); "
+    code += "from algoray.workloads.registry import find_facts; "
+    code += "print(find_facts('spirals').dataset.open(None).examples('train'))"
+    assert subprocess.check_output([sys.executable, "-c", code], input=sent).split() == [b"2000"]
 
 
 def test_an_installed_packages_workload_is_found_by_its_name(tmp_path, monkeypatch):

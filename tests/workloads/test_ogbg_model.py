@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import algoray
-from algoray.datasets.ogbg.packs import GraphsTuple
+from algoray.datasets.ogbg.packs import GraphsTuple, official_packs
 from algoray.runner.data import Share
 from algoray.workloads.ogbg.metrics import figures
+from algoray.workloads.registry import find_facts
+from tests.launch import steps, train
 from tests.workloads.exercises import Tiny, check_dropout
 from tests.workloads.parity import FRAMEWORKS, check_parity
 
@@ -141,3 +143,22 @@ def test_tiny_ogbg_overfits(framework):
     before, after = Tiny("ogbg", framework).overfit(16, steps=120, learning_rate=0.01)
     assert before["mean_average_precision"] < 0.7
     assert after["mean_average_precision"] > 0.999
+
+
+def test_the_shapes_tell_how_many_packs_were_joined():
+    source = find_facts("ogbg").dataset.synthetic()
+    for devices in (1, 2, 3, 4):
+        graphs = source.train_batch(0, 0, Share(24 * devices, 0, 1, devices))["inputs"]
+        assert official_packs(graphs) == devices
+    # These packs have grown to hold the largest molecule.
+    assert official_packs(source.train_batch(0, 0, Share(4, 0, 1, 4))["inputs"]) is None
+
+
+@pytest.mark.release
+def test_four_devices_that_each_keep_to_their_pack_learn_what_one_does(tmp_path):
+    options = {"size": "tiny", "synthetic": True, "submission": "nesterov", **steps(3)}
+    options["hparams"] = {"dropout_rate": 0.0, "warmup_factor": 0.0}
+    one, four = (
+        train("ogbg", "jax", tmp_path / str(n), devices_per_worker=n, **options) for n in (1, 4)
+    )
+    assert four.metrics["validation/loss"] == pytest.approx(one.metrics["validation/loss"], 1e-4)

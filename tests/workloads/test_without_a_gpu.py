@@ -49,9 +49,8 @@ def test_the_official_batch_fits_one_card_with_auto(name):
 @pytest.mark.parametrize("name", [n for n in SCORED if find_facts(n).kernels.compile_model])
 def test_a_model_compiles_once_around_ddp(name):
     found = proof("compile_ddp", name)
-    first, *later = found["graphs_after_each_step"]
-    assert first > 0 and set(later) == {first}
-    assert found["graph_breaks"] == found["without_gradient"] == []
+    assert set(found["graphs_after_each_step"]) == {1 + find_facts(name).kernels.compile_loss}
+    assert found["without_gradient"] == []
 
 
 @pytest.mark.parametrize("name", one_in_ci(SCORED, "criteo1tb"))

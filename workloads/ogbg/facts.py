@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from algoray.datasets.ogbg.batches import EVAL_BATCH, EVAL_TRAIN, MoleculeGraphs
 from algoray.datasets.ogbg.preparing import OFFICIAL_GRAPHS
-from algoray.runner.facts import Examples, Facts, Kernels, Target
+from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
 from algoray.workloads.common import differences
 from algoray.workloads.ogbg.metrics import AveragePrecision
@@ -47,6 +47,12 @@ def _shrink(facts: Facts[GraphNetwork]) -> Facts[GraphNetwork]:
 _DIFFERENCES = (
     replace(differences.OUTPUT_LAYER, framework="jax"),
     differences.LOADING_IS_THE_STEP,
+    Difference(
+        "pace",
+        official="nodes are looked up across the whole batch, so the devices exchange them",
+        ours="each device looks nodes up in its own pack",
+        framework="jax",
+    ),
 )
 
 FACTS = Facts(

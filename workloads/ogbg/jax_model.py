@@ -1,5 +1,6 @@
 """`ogbg` in JAX."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import optax
 from flax import linen as nn
 
 from algoray.datasets.ogbg.molecules import TASKS
-from algoray.datasets.ogbg.packs import GraphsTuple
+from algoray.datasets.ogbg.packs import GraphsTuple, official_packs
 from algoray.runner.data import Batch, Share
 from algoray.runner.facts import Facts, Setup
 from algoray.workloads.common.jax_classifier import summed_loss
@@ -17,6 +18,45 @@ from algoray.workloads.common.jax_layers import Dropout
 from algoray.workloads.common.jax_workload import JaxWorkload
 from algoray.workloads.common.workload import Pass
 from algoray.workloads.ogbg.facts import GraphNetwork, require_alike, require_stateless
+
+
+class _Links:
+    """For each row of one kind, a row of another kind in the same pack.
+
+    Indexing pack by pack tells the compiler that no device needs another's rows.
+    """
+
+    def __init__(self, places_PN: jax.Array, size: int) -> None:
+        self._places_PN, self._size = places_PN, size
+
+    def _each_pack(self, use: Any, rows: jax.Array) -> jax.Array:
+        by_pack = rows.reshape(len(self._places_PN), -1, rows.shape[-1])
+        return jnp.reshape(jax.vmap(use)(by_pack, self._places_PN), (-1, rows.shape[-1]))
+
+    def fetch(self, rows: jax.Array) -> jax.Array:
+        return self._each_pack(lambda own, places: own[places], rows)
+
+    def add_up(self, rows: jax.Array) -> jax.Array:
+        return self._each_pack(
+            lambda own, places: jax.ops.segment_sum(own, places, self._size), rows
+        )
+
+
+def _links(graphs: GraphsTuple) -> list[_Links]:
+    """Return the edges' senders and receivers, and the graphs of the nodes and of the edges."""
+    packs = jax.device_count() if official_packs(graphs) == jax.device_count() else 1
+    slots, size = len(graphs.n_node) // packs, len(graphs.nodes) // packs
+
+    def homes(counts: jax.Array, rows: int) -> _Links:
+        repeat = functools.partial(jnp.repeat, jnp.arange(slots), total_repeat_length=rows // packs)
+        return _Links(jax.vmap(repeat)(counts.reshape(packs, -1)), slots)
+
+    ends = (jnp.reshape(end, (packs, -1)) % size for end in (graphs.senders, graphs.receivers))
+    return [
+        *(_Links(end, size) for end in ends),
+        homes(graphs.n_node, len(graphs.nodes)),
+        homes(graphs.n_edge, len(graphs.edges)),
+    ]
 
 
 class _Network(nn.Module):
@@ -34,21 +74,16 @@ class _Network(nn.Module):
                 x = Dropout()(x, not how.train, how.dropout_rate)
             return x
 
-        slots, size = len(graphs.n_node), len(graphs.nodes)
-        node_homes = jnp.repeat(jnp.arange(slots), graphs.n_node, total_repeat_length=size)
-        edge_homes = jnp.repeat(
-            jnp.arange(slots), graphs.n_edge, total_repeat_length=len(graphs.edges)
-        )
+        senders, receivers, node_homes, edge_homes = _links(graphs)
         nodes = nn.Dense(model.latent_dim, name="node_embedding")(graphs.nodes)
         edges = nn.Dense(model.latent_dim, name="edge_embedding")(graphs.edges)
-        wholes = jnp.zeros((slots, TASKS))
+        wholes = jnp.zeros((len(graphs.n_node), TASKS))
         for _ in range(model.num_message_passing_steps):
-            edges = block(edges, nodes[graphs.senders], nodes[graphs.receivers], wholes[edge_homes])
-            sent = jax.ops.segment_sum(edges, graphs.senders, size)
-            received = jax.ops.segment_sum(edges, graphs.receivers, size)
-            nodes = block(nodes, sent, received, wholes[node_homes])
-            node_sums = jax.ops.segment_sum(nodes, node_homes, slots)
-            wholes = block(node_sums, jax.ops.segment_sum(edges, edge_homes, slots), wholes)
+            ends = senders.fetch(nodes), receivers.fetch(nodes)
+            edges = block(edges, *ends, edge_homes.fetch(wholes))
+            messages = senders.add_up(edges), receivers.add_up(edges)
+            nodes = block(nodes, *messages, node_homes.fetch(wholes))
+            wholes = block(node_homes.add_up(nodes), edge_homes.add_up(edges), wholes)
         return nn.Dense(TASKS)(wholes)
 
 
