@@ -71,7 +71,8 @@ def check_workload(plan: Plan, run: Callable[[Plan], Result] = _run) -> Verdict:
         note = f"{stage}: {str(error).splitlines()[-1][:120]}"
         return Verdict(workload, "failed", time.monotonic() - start, note=note, error=str(error))
     losses = (v for k, v in unbroken.metrics.items() if k.startswith("val") and k.endswith("loss"))
-    notes = list(unbroken.warnings)
+    # Three steps say nothing about the loaders' pace.
+    notes = [text for text in unbroken.warnings if "--loader-workers" not in text]
     if unbroken.status == "diverged":
         notes.insert(0, "The loss became NaN.")
     elif (

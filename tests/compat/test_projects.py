@@ -213,6 +213,18 @@ def test_a_trial_without_a_stored_copy_resumes_by_the_released_hash(root):
     assert run(resume=True).preemption_count == 1
 
 
+def test_an_optimizer_resumes_from_its_copy_and_only_as_the_same_class(root):
+    source = "import torch\nclass A(torch.optim.SGD): pass\nclass B(torch.optim.Adam): pass\n"
+    write(root, {"mine.py": source})
+    first = run(submission="mine.py:A", name="same")
+    interrupted(first, after_step=1)
+    with pytest.raises(UsageError, match=r"the optimizer was mine\.py:A"):
+        run(submission="mine.py:B", name="same", resume=True)
+    write(root, {"mine.py": source.replace("SGD", "RMSprop")})
+    resumed = run(submission="mine.py:A", name="same", stored_code=True)
+    assert resumed.weights_digest == first.weights_digest
+
+
 def test_reading_a_split_that_was_left_out_names_the_flag(root):
     added = "before('update_params')(lambda eval_results, **_: [m{} for _, m in eval_results])"
     submission(root / "entries/mine", "idle", added.format("['train/loss']"), "submission.py")

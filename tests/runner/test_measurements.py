@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from algoray.datasets.tfds import records
 from algoray.runner.progress import Progress
 from algoray.runner.records.measurements import MetricsLogger
-from algoray.runner.records.trackers import TensorBoard
+from algoray.runner.records.trackers import TensorBoard, WeightsAndBiases
 from algoray.runner.system.storage import Store
 
 
@@ -112,6 +112,17 @@ def test_arrays_and_histograms_go_to_tensorboard_and_not_to_the_csv(tmp_path):
     assert (found["ready"].bucket_limit, found["ready"].bucket) == ([1, 2, 3], [0, 2, 1])
     assert (found["same"].num, found["none"].num) == (3, 0)
     assert table(tmp_path / "measurements.csv") == [["global_step", "loss"], ["5", "1"]]
+
+
+@pytest.mark.slow
+def test_histograms_reach_wandb(tmp_path):
+    tracker = WeightsAndBiases(tmp_path, "name", "histograms", {})
+    logger, _ = opened(tmp_path, Progress(), [tracker])
+    logger.append_scalar_metrics({"ready": np.histogram([1, 1, 3], 2)}, 4)
+    logger.flush()
+    logger.close()
+    stored = next(tmp_path.glob("wandb/offline*/*.wandb")).read_bytes()
+    assert b'"histogram"' in stored and re.search(rb"\[2(\.0)?, ?1(\.0)?\]", stored)
 
 
 def test_tensorboard_reads_our_events(tmp_path):

@@ -35,13 +35,32 @@ def bucket(tmp_path_factory):
         yield server.uri
 
 
-@pytest.mark.parametrize("framework", ["jax", pytest.param("pytorch", marks=pytest.mark.release)])
+AS_ON_GPUS = """
+from algoray.runner.checkpoint.checkpoints import Checkpoints
+
+def save(self, *arguments, own=Checkpoints.save):
+    self.background = True
+    own(self, *arguments)
+
+Checkpoints.save = save
+"""
+
+
+@pytest.mark.parametrize(
+    ("framework", "background"),
+    [
+        ("pytorch", True),
+        ("jax", False),
+        pytest.param("pytorch", False, marks=pytest.mark.release),
+        pytest.param("jax", True, marks=pytest.mark.release),
+    ],
+)
 def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
-    framework, bucket, tmp_path, capsys
+    framework, background, bucket, tmp_path, capsys
 ):
-    path = submission(tmp_path, framework, fault(KILL, 8, on_rank=1))
+    path = submission(tmp_path, framework, fault(KILL, 8, on_rank=1) + AS_ON_GPUS * background)
     options = {"submission": path, "shard": "full", "eval_period": 1e-6, **steps(12)}
-    out = storage.join(bucket, f"my {framework} results")
+    out = storage.join(bucket, f"my {framework} results {background}")
     result = train("digits", framework, out, 2, max_restarts=1, **options)
     unbroken = train("digits", framework, tmp_path, 2, **options)
     assert (result.weights_digest, result.preemption_count) == (unbroken.weights_digest, 1)

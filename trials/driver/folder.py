@@ -44,6 +44,13 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     if "official_faults" not in config.model_fields_set:
         plan = plan.changed(official_faults=start["config"].official_faults)
     changes = plan.config.differences(start["config"])
+    before = start["config"].submission
+    if (
+        plan.entry.bundle
+        and plan.entry.optimizer
+        and not before.endswith(f":{plan.entry.optimizer}")
+    ):
+        changes.append(f"the optimizer was {before} and is now {config.submission}")
     plan, edits = _with_stored_code(plan, store, start["submission"])
     if edits and not changes:
         raise UsageError(

@@ -50,7 +50,8 @@ def read_entry(submission: str) -> Entry:
 
 def find_entry(options: Options) -> Entry:
     """Return the submission to run; under `--stored-code` the original need not exist."""
-    if options.stored_code and options.submission not in algorithms.names():
+    is_path = not (options.submission in algorithms.names() or parse_reference(options.submission))
+    if options.stored_code and is_path:
         path = absolute(options.submission)
         path = path if path.suffix == ".py" else path / ENTRY
         root = storage.lasting(storage.settle(options.out, "--out"))

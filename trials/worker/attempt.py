@@ -305,12 +305,16 @@ class _Attempt:
         if self._logger:
             self._claim()
             self._logger.flush()
-        self._peers.decide(lambda: None)  # The others write only once old records have gone.
+        # Besides, the others must write only once old records have gone.
+        stopping = any(self._peers.gather(self._context.control.suspend))
         self._code.save()
         self._push_records()
         if self._checkpoints.keep:
             now = copy.copy(self.progress)
             self._checkpoints.save(self._learner.state, now, lambda: setattr(self, "_saved", now))
+            if stopping:
+                # The first rank to stop ends the attempt, so none may before this one counts.
+                self._peers.decide(self._checkpoints.wait)
         self._rows_saved = len(self.progress.evaluations)
         self._context.enter("saving" if self.progress.ending else "training")
 
