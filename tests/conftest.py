@@ -1,5 +1,8 @@
+import gzip
 import os
+import struct
 
+import numpy as np
 import pytest
 
 # Tests share two cores with their own worker processes; spinning thread pools would starve them.
@@ -26,3 +29,23 @@ def cluster():
         import ray
 
         yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture
+def write_idx():
+    """Give the function that writes a small MNIST in the publisher's format."""
+
+    def write(folder, train=600, test=100):
+        folder.mkdir()
+        rng = np.random.default_rng(0)
+        for prefix, count in {"train": train, "t10k": test}.items():
+            images = struct.pack(">4I", 2051, count, 28, 28) + rng.bytes(count * 784)
+            labels = (
+                struct.pack(">2I", 2049, count) + rng.integers(0, 10, count, np.uint8).tobytes()
+            )
+            (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+            (folder / f"{prefix}-labels-idx1-ubyte".upper()).write_bytes(labels)
+        (folder / ".DS_Store").write_text("stray")
+        return folder
+
+    return write

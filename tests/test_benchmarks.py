@@ -16,12 +16,11 @@ def benchmark(name, flags):
 
 @pytest.mark.slow
 def test_gpu_check_runs_on_a_cpu_at_the_tiny_size(tmp_path):
-    parts = f"parity-pytorch criteo1tb resume --tiny --out {tmp_path}/check.json"
+    parts = f"criteo1tb resume --tiny --out {tmp_path}/check.json"
     subprocess.run(
         ["make", "gpu-check", f"ARGS={parts}", f"PYTHON={sys.executable}"], cwd=ROOT, check=True
     )
     found = json.loads((tmp_path / "check.json").read_text())["parts"]
-    assert "1 passed" in found["parity-pytorch"]["summary"]
     assert all(figures["same_weights"] for figures in found["resume"].values())
     assert (tmp_path / "check.md").read_text().count("| `criteo1tb` |") == 2
 

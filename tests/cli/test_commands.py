@@ -13,7 +13,6 @@ from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
 from algoray.scoring.scoreboard import score_folder
 from algoray.workloads.registry import base_names
-from tests.datasets.test_mnist import write_idx
 from tests.shared_files import ROOT
 from tests.submitting import fault, notes, submission
 
@@ -37,7 +36,7 @@ def test_lists_and_every_commands_help(say):
         assert f"Usage: algoray {command}" in say(f"{command} --help")
 
 
-def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_path):
+def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_path, write_idx):
     path = submission(
         tmp_path,
         "idle",

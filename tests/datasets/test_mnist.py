@@ -1,12 +1,10 @@
 """Preparing and downloading, shown on MNIST."""
 
 import dataclasses
-import gzip
 import hashlib
 import http.server
 import json
 import os
-import struct
 import subprocess
 import sys
 import threading
@@ -25,20 +23,8 @@ from tests.launch import algoray
 from tests.shared_files import ROOT, shared
 
 
-def write_idx(folder, train=600, test=100):
-    folder.mkdir()
-    rng = np.random.default_rng(0)
-    for prefix, count in {"train": train, "t10k": test}.items():
-        images = struct.pack(">4I", 2051, count, 28, 28) + rng.bytes(count * 784)
-        labels = struct.pack(">2I", 2049, count) + rng.integers(0, 10, count, np.uint8).tobytes()
-        (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
-        (folder / f"{prefix}-labels-idx1-ubyte".upper()).write_bytes(labels)
-    (folder / ".DS_Store").write_text("stray")
-    return folder
-
-
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, write_idx):
     return write_idx(tmp_path / "raw")
 
 

@@ -1,11 +1,9 @@
 """Results and data in a bucket, against an S3 server on loopback."""
 
 import json
-import secrets
 import select
 import socket
 import socketserver
-import struct
 import threading
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
@@ -77,15 +75,8 @@ def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
         train("digits", framework, out, 2, **options)
 
 
-def test_prepared_data_is_trained_on_from_a_bucket(bucket, tmp_path, capsys):
-    data, raw = storage.join(bucket, "data"), tmp_path / "raw"
-    raw.mkdir()
-    for stem, count in (("train", 600), ("t10k", 100)):
-        images = struct.pack(">4I", 2051, count, 28, 28) + secrets.token_bytes(count * 784)
-        (raw / f"{stem}-images-idx3-ubyte").write_bytes(images)
-        (raw / f"{stem}-labels-idx1-ubyte").write_bytes(
-            struct.pack(">2I", 2049, count) + bytes(count)
-        )
+def test_prepared_data_is_trained_on_from_a_bucket(bucket, tmp_path, capsys, write_idx):
+    data, raw = storage.join(bucket, "data"), write_idx(tmp_path / "raw")
     dispatch(["data", "prepare", "mnist", "--source", str(raw), "--data-dir", data, "--in-process"])
     dispatch(["data", "status", "--data-dir", data])
     assert "mnist        ready" in capsys.readouterr().out
