@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
@@ -81,7 +82,8 @@ class MeshBackend(BackendConfig):
 def work(mailbox: Mailbox, address: str) -> None:
     """Serve the driver's next attempt. Only a lost worker is raised, for Train to restart all."""
     context: WorkerContext = _held["context"]
-    if (assignment := context.peers.decide(lambda: _await_assignment(mailbox, address))) is None:
+    sent = context.peers.decide(lambda: cloudpickle.dumps(_await_assignment(mailbox, address)))
+    if (assignment := cloudpickle.loads(sent)) is None:
         return
     train, granted = ray.train.get_context(), tuple(map(str, ray.get_gpu_ids()))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

@@ -121,12 +121,12 @@ class Waiting:
         monitor.tick()
         waited_s, free = time.monotonic() - self._began, ray.available_resources()
         state = f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free"
+        if waited_s > self._next_word_s:
+            limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
+            monitor.view.say(f"Waiting{limit} for {monitor.layout}; {state}.")
+            self._next_word_s = 2 * self._next_word_s + 60
         if waited_s > limit_s:
             raise UsageError(
                 f"Waited {limit_s:g} s for {monitor.layout}, and {state}. Free or add nodes, ask "
                 "for fewer, or raise --wait-for-nodes."
             )
-        if waited_s > self._next_word_s:
-            limit = "" if limit_s == QUEUE_S else f" up to {limit_s:g} s"
-            monitor.view.say(f"Waiting{limit} for {monitor.layout}; {state}.")
-            self._next_word_s = 2 * self._next_word_s + 60

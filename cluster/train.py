@@ -86,7 +86,7 @@ class _OnLoss(ray.train.UserCallback):
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         ranks = ", ".join(map(str, worker_exceptions))
-        self.mailbox.send(self.address, _explain(str(worker_exceptions), f"Worker {ranks} died."))
+        self.mailbox.send(self.address, (str(worker_exceptions), f"Worker {ranks} died."))
         if self.mailbox.receive(f"{self.address}/controller"):
             raise AlgorayError("The driver wants no further attempt.")
 
@@ -131,7 +131,6 @@ class _Fit(threading.Thread):
                 ).fit()
             except Exception as error:
                 self._error = f"{error!r}\n{error}"
-                ray.logger.warning("Ray Train ended with an error: %s", error)
 
     def follow(self, assignment: Assignment, monitor: Monitor, health: Health) -> bool:
         """See the attempt through, or return False if Train could not place workers for it."""
@@ -144,7 +143,7 @@ class _Fit(threading.Thread):
                 if isinstance(news, backend.Taken):
                     taken, self.placement_group = True, news.placement_group
                 elif taken:
-                    loss = news
+                    loss = _explain(*news)
             monitor.tick()  # A worker's own account says more than Train's.
             if monitor.done:
                 return True
@@ -160,6 +159,7 @@ class _Fit(threading.Thread):
 
 
 def _explain(text: str, otherwise: str) -> AlgorayError:
+    ray.logger.warning("The workers ended early: %s", text)
     if "RuntimeEnvSetupError" in text or "runtime_env setup failed" in text.lower():
         lines = [line for line in text.splitlines() if "ERROR" in line] or text.splitlines()
         return UsageError(f"The requirements could not be installed: {lines[-1].strip()}")
