@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ def possible(options: Options) -> list[Node]:
     if not like and options.device != "cpu" and (wants_gpus or not workers):
         like = [Node(48, options.gpus_per_node or OFFICIAL_GPUS, options.accelerator)]
     largest = max(like or workers or [Node(options.workers or 1)], key=lambda n: (n.gpus, n.cpus))
-    return here + [largest] * 2 * (options.nodes or 1)
+    return here + [replace(largest, assumed=True)] * 2 * (options.nodes or 1)
 
 
 def _per_worker(layout: Layout, options: Options) -> dict[str, float]:

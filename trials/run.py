@@ -151,6 +151,10 @@ class _Supervisor:
                 record_ending(self.plan, self.held.store, "scheduler")
                 raise
             except (TrialError, StorageError) as error:
+                with suppress(OSError, AlgorayError), storage.impatient():
+                    if result := self._finished():  # Only the workers' leaving went wrong.
+                        self.say(f"Warning: after the trial had ended: {error}")
+                        return result
                 self._record_failure(error)
                 raise
             else:
@@ -174,7 +178,7 @@ class _Supervisor:
     def _finished(self) -> Result | None:
         store = self.held.store
         result = stored.stored_result(store) if stored.carries_on(self.plan, store) else None
-        return result if result and result.status != "failed" else None
+        return result if stored.is_final(self.plan, result) else None
 
     def _recover(self, error: SuspendedError | WorkerLostError) -> None:
         """Make ready for another attempt, or raise why there is none."""
@@ -197,6 +201,7 @@ class _Supervisor:
             self._record_failure(failure := WorkerLostError(f"{cause}\n{lost}"))
             raise failure from None
         self.say(f"{cause} Restarting ({len(self._faults)} of {most}).")
+        self.follow([WorkerStatus(step=self._leader.saved_step, clock_s=self._leader.saved_s)])
         nodes = self.launcher.nodes(self.plan.config)
         self.layout = lay_out_again(self.plan.config, self.layout, nodes)
 

@@ -75,6 +75,13 @@ def stored_result(store: storage.Store) -> Result | None:
     return None if stored is None else Result.parse(stored, storage.join(store.location, RESULT))
 
 
+def is_final(plan: Plan, result: Result | None) -> bool:
+    """Say whether a stored result is the plan's outcome, so that nothing is left to run."""
+    if result is None or result.status == "failed":
+        return False
+    return result.ended_by != "max_steps" or result.steps == plan.schedule.max_steps
+
+
 def evaluations(store: storage.Store) -> list[Row]:
     """Return the rows that the trial has written, as far as they can still be read."""
     rows: list[Row] = []

@@ -22,12 +22,17 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 
 # A job that has been queued again carries on, and must not overwrite its own work.
-arguments=()
-for word; do
-  [[ ${SLURM_RESTART_COUNT:-0} != 0 && $word == --overwrite ]] || arguments+=("$word")
-done
+arguments=("$@")
 if [[ ${SLURM_RESTART_COUNT:-0} != 0 && ($1 == run || $1 == sweep) ]]; then
+  arguments=()
+  for word; do
+    [[ $word == --overwrite || $word == --resume ]] || arguments+=("$word")
+  done
   arguments+=(--resume)
+fi
+if [[ "$*" == *--trial[=\ ]next* ]]; then
+  echo "A job that is queued again must find its trial. Give --trial a number." >&2
+  exit 2
 fi
 
 # This script runs on the first node, which becomes the head.

@@ -200,7 +200,9 @@ class RunConfig(Options, frozen=True):
         """Name what differs from `other`, apart from what may change at a resume."""
         # The submission is compared by its content, since its path may change.
         fixed = type(self).model_fields.keys() - Placement.model_fields.keys() - {"submission"}
-        if (self.max_steps or math.inf) > (other.max_steps or math.inf):
+        if (self.max_steps or self.step_hint or math.inf) > (
+            other.max_steps or other.step_hint or math.inf
+        ):
             fixed.remove("max_steps")  # A trial may be given more steps.
         return [
             f"{name} was {getattr(other, name)!r} and is now {getattr(self, name)!r}"

@@ -21,6 +21,8 @@ OPTIONS = {
     "size",
     "synthetic",
     "precision",
+    "torch_compile",
+    "official_faults",
     "loader_workers",
     "loader_placement",
     "micro_batches",

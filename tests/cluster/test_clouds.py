@@ -48,6 +48,7 @@ def start_autoscaler(nodes, *, described):
         "auth": {},
         "docker": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
         "provider": {
             "type": "external",
             "module": f"{FAKE}.FakeMultiNodeProvider",

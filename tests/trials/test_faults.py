@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
@@ -12,7 +13,7 @@ import algoray
 from algoray.runner.errors import WorkerLostError
 from algoray.trials.driver import monitor
 from tests.launch import Transcript, steps, train
-from tests.submitting import KILL, fault, submission
+from tests.submitting import KILL, fault, notes, submission
 
 NOTICE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.05)"
 
@@ -106,3 +107,17 @@ def test_a_signal_to_the_whole_job_gives_a_checkpoint_though_its_reader_is_gone(
             job.kill()
     saved = [int(p.parent.name.split("_")[1]) for p in tmp_path.rglob("checkpoint_*/manifest.json")]
     assert max(saved) > 30
+
+
+@pytest.mark.slow
+def test_a_suspension_waits_for_a_checkpoint_that_is_written_in_the_background(tmp_path):
+    slow_background = """
+    from algoray.runner.checkpoint.checkpoints import Checkpoints
+    _save, _commit = Checkpoints.save, Checkpoints._commit
+    Checkpoints.save = lambda self, *more: (setattr(self, "background", True), _save(self, *more))
+    Checkpoints._commit = lambda *given: (time.sleep(1), _commit(*given))[1]
+    before("update_params")(lambda global_step, **_: note(global_step))
+    """
+    path = submission(tmp_path, "idle", textwrap.dedent(slow_background) + fault(NOTICE, 3))
+    result = train("digits", "pytorch", tmp_path, 2, submission=path, max_restarts=1, **steps(12))
+    assert result.preemption_count == 1 and notes(path) == list(range(12))

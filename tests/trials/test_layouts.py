@@ -56,3 +56,9 @@ def test_a_trial_takes_as_few_nodes_as_it_fits_on(sizes, workers):
     largest = sorted(sizes, reverse=True)
     assert layout.workers == workers > sum(largest[: len(layout.per_node) - 1])
     assert 1 <= side_by_side(layout, nodes) <= sum(sizes) // workers
+
+
+def test_nodes_that_may_come_never_change_a_trial_on_those_that_are_there():
+    nodes = [Node(8, 1), *[Node(8, 1, assumed=True)] * 2]
+    layout = choose_layout(Options(framework="pytorch"), nodes)
+    assert (layout.devices, side_by_side(layout, nodes)) == (1, 3)

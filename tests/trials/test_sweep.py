@@ -164,3 +164,13 @@ def test_a_sweep_stopped_by_its_gpu_hours_resumes_to_the_same_steps(sweep):
     stopped = sweep(65, max_gpu_hours=0.3 / 3600, **options)
     assert stopped.stopped_by == "--max-gpu-hours" and len(stopped.trials) < 2
     assert [t.steps_to_target for t in sweep(65, resume=True, **options).trials] == [70, 70]
+
+
+def test_an_overwrite_that_is_stopped_leaves_no_old_trial_for_a_resume_to_find(tmp_path):
+    options = {"in_process": True, "quiet": True, "synthetic": True, "studies": 1, "out": tmp_path}
+    path = submission(tmp_path, "idle", 'before("update_params")(lambda **_: time.sleep(0.02))')
+    algoray.sweep("digits mnist", "pytorch", path, max_steps=1, **options)
+    stopped = algoray.sweep(
+        "digits mnist", "pytorch", path, overwrite=True, max_gpu_hours=1.5 / 3600, **options
+    )
+    assert stopped.stopped_by and not list(tmp_path.rglob("result.json"))

@@ -18,7 +18,7 @@ from algoray.runner.system.files import writing
 from algoray.trials import stored_code
 from algoray.trials.driver import lock
 from algoray.trials.messages import Plan
-from algoray.trials.stored import has_records, remove_records, stored_result, stored_start
+from algoray.trials.stored import has_records, is_final, remove_records, stored_result, stored_start
 
 
 def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
@@ -63,8 +63,7 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
             "with --overwrite."
         )
     result = stored_result(store)
-    grown = result and result.ended_by == "max_steps" and result.steps != plan.schedule.max_steps
-    if result and result.status != "failed" and not grown:
+    if is_final(plan, result):
         return plan, result
     # The first evaluation is logged before the first checkpoint; the second never is.
     evaluations = (store.read(EVALUATIONS) or b"").count(b"\n") - 1

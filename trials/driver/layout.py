@@ -20,6 +20,8 @@ class Node:
     cpus: int
     gpus: int = 0
     accelerator: str | None = None
+    # Whether it is only a guess at what an autoscaler may start.
+    assumed: bool = False
 
 
 def this_machine() -> Node:
@@ -65,7 +67,10 @@ def choose_layout(options: Options, nodes: Sequence[Node], *, check: bool = True
     gpu = bool(asks_for_gpus) or options.device == "gpu"
     gpu = gpu or (options.device == "auto" and any(node.gpus for node in nodes))
     if gpu:
-        workers, devices, spread = _on_gpus(options, _room(nodes, True, options.accelerator, 1))
+        known = [n for n in nodes if not n.assumed and has_gpus_of(n, options.accelerator)]
+        workers, devices, spread = _on_gpus(
+            options, _room(known or nodes, True, options.accelerator, 1)
+        )
     else:
         workers, spread = options.workers or options.nodes or 1, options.nodes
         devices = options.devices_per_worker or 1

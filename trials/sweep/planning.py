@@ -73,7 +73,10 @@ class Design:
         given = config.model_fields_set & Options.model_fields.keys()
         shared: dict[str, Any] = {name: getattr(config, name) for name in given}
         ways = {**config.ways, "give_up": config.give_up and f"margin {config.give_up:g}"}
-        ways["points"] = config.repeats and "the same in every study"
+        if config.repeats:
+            ways["points"] = "the same in every study"
+        elif self.space and len(getattr(self.space, "points", ())) not in range(1, self.trials + 1):
+            ways["points"] = "dealt as the rules say; the official runner repeats its first ones"
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
         plans = []
         for (study, trial), point in chosen.items():

@@ -74,10 +74,7 @@ class SweepScheduler:
         self._by_planned = {trial.planned: trial for trial in self.trials}
         self._folders = {trial: w for w in self.workloads for trial in w.trials}
         self._chooser = Chooser(self._by_planned)
-        # A workload's first trial runs alone until its first step, if that settles something.
-        self._unopened = {
-            w for w in self.workloads if w.replaces or self.config.time_scale == "auto"
-        }
+        self._uncalibrated = set(self.workloads if self.config.time_scale == "auto" else ())
         for workload in self.workloads:
             if not workload.replaces:
                 workload.begin()
@@ -97,7 +94,7 @@ class SweepScheduler:
         while not self._control().suspend and (planned := self._chooser.next_trial()):
             trial = self._by_planned[planned]
             workload = self._folders[trial]
-            if workload in self._unopened and any(t.running for t in workload.trials):
+            if any(other.running for each in self._awaited_with(workload) for other in each.trials):
                 return None
             if self.config.prunes and self._chooser.bound_s(planned) == 0:
                 self._record(trial, "pruned")
@@ -202,22 +199,35 @@ class SweepScheduler:
             return False
         return envelope.gives_up(trial.evaluations, trial.planned.budget_s, margin)
 
+    def _awaited_with(self, workload: WorkloadFolders) -> list[WorkloadFolders]:
+        """Return the workloads of which only one trial may run, until one has taken a step.
+
+        A submission's old trials all go together, or a resume would take some for new ones.
+        """
+        name = workload.trials[0].plan.name
+        own = [each for each in self.workloads if each.trials[0].plan.name == name]
+        if any(each.replaces for each in own):
+            return own
+        return [workload] * (workload in self._uncalibrated)
+
     def _open(self, first: SweepTrial) -> None:
-        """Let a workload's other trials go, now that one has taken a step."""
-        if (workload := self._folders[first]) not in self._unopened:
-            return
-        self._unopened.remove(workload)
-        if workload.replaces:
-            workload.begin(keep=first)
-            for trial in workload.trials:
-                if trial.result and trial.result.error:
-                    trial.result = self._failure(trial, trial.result.error)
+        """Let the other trials go, now that one has taken a step."""
+        for workload in self._awaited_with(self._folders[first]):
+            if workload.replaces:
+                workload.begin(keep=first)
+                for trial in workload.trials:
+                    if trial.result and trial.result.error:
+                        trial.result = self._failure(trial, trial.result.error)
+        self._uncalibrated.discard(self._folders[first])
 
     def _check_limits(self) -> None:
         config, now = self.config, time.monotonic()
         working = sum(bool(trial.status.pid) for trial in self.running.values())
         self._device_s += working * self.devices_per_trial * (now - self._ticked)
-        self._ticked, self._last_worked = now, now if working else self._last_worked
+        self._ticked, self._last_worked = (
+            now,
+            now if working or not self.running else self._last_worked,
+        )
         reasons = {
             "--time-limit": now - self.began > (config.time_limit or math.inf),
             "--max-gpu-hours": self._device_s > 3600 * (config.max_gpu_hours or math.inf),
@@ -241,7 +251,8 @@ class SweepScheduler:
         with suppress(AlgorayError, OSError):
             with storage.opened(trial.plan.folder) as store:
                 began = stored.carries_on(trial.plan, store)
-                if began and (own := stored.stored_result(store)) and own.error in (error, None):
+                own = stored.stored_result(store) if began else None
+                if own and (own.error == error or stored.is_final(trial.plan, own)):
                     return own
             if began or not self._folders[trial].replaces:
                 with lock.locked(trial.plan.folder) as held:

@@ -13,7 +13,7 @@ from typing import Any
 from algoray.runner.checkpoint.checkpoints import Checkpoints, finished
 from algoray.runner.clock import Clock
 from algoray.runner.data import Source
-from algoray.runner.errors import AlgorayError, UsageError
+from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
 from algoray.runner.evaluation import Evaluator
 from algoray.runner.learner import Learner
 from algoray.runner.loop import WARM_UP_STEPS, Loop
@@ -250,18 +250,23 @@ class _Attempt:
         self._rows_saved = len(progress.evaluations)
         context.enter("training")
         context.describe = self._status
-        Loop(
-            self._schedule,
-            self.progress,
-            self._learner,
-            self._peers,
-            self._clock,
-            lambda: context.control,
-            parts.trainer.mark,
-            self._evaluate,
-            self._log,
-            self._save,
-        ).run()
+        try:
+            Loop(
+                self._schedule,
+                self.progress,
+                self._learner,
+                self._peers,
+                self._clock,
+                lambda: context.control,
+                parts.trainer.mark,
+                self._evaluate,
+                self._log,
+                self._save,
+            ).run()
+        except SuspendedError:
+            # The first rank to leave ends the attempt, and with it a write in the background.
+            self._peers.decide(self._checkpoints.wait)
+            raise
 
     def _status(self, status: WorkerStatus) -> WorkerStatus:
         progress, clock_s, phase = self.progress, self._clock.glance(), status.phase
