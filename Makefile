@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile
+# A Ray keeps two cores busy by itself, so these run alone.
+ON_RAY := tests/cluster tests/compat/test_other_nodes.py tests/test_benchmarks.py
 
 .PHONY: setup demo test test-slow test-release test-oldest-ray lint gpu-check
 
@@ -14,13 +17,15 @@ demo: setup
 	$(BIN)/algoray run digits --workers 2 --device cpu --out results/demo --overwrite
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_ONCE)
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not release"
+	$(BIN)/pytest -m "slow and not release" $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
+	$(BIN)/pytest -m "slow and not release" $(ON_RAY)
 
 test-release: setup
-	$(BIN)/pytest -m release
+	$(BIN)/pytest -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
+	$(BIN)/pytest -m release $(ON_RAY)
 	$(MAKE) test-oldest-ray
 
 # The oldest Ray that is supported, in front of the one that is installed.

@@ -257,6 +257,11 @@ def tune_all(
                     checkpoint_config=tune.CheckpointConfig(num_to_keep=1, checkpoint_at_end=False),
                 ),
             ).fit()
+        except OSError as error:
+            if not scheduler.finished:
+                raise
+            # Tune reads its experiment back at the end, which no trial's result depends on.
+            scheduler.view.say(f"Warning: Ray Tune could not close its experiment: {error}")
         finally:
             with suppress(AlgorayError, OSError):
                 for trial in scheduler.running.values():

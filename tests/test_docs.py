@@ -22,7 +22,7 @@ BLOCK = re.compile(r"(<!-- run -->\n)? *```(\w*)\n(.*?)```", re.DOTALL)
 def commands(page):
     for _, language, code in BLOCK.findall(page.read_text()):
         for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
-            words = shlex.split(re.sub(r"[\[\]]", "", line), comments=True)
+            words = shlex.split(re.sub(r"[\[\]]| > \S+$", "", line), comments=True)
             if "algoray" in words:
                 yield words[words.index("algoray") + 1 :]
 
@@ -37,7 +37,7 @@ def test_every_command_parses(page):
             continue
         parser = cyclopts.App()
         parser.command(f"algoray.cli.{app._COMMANDS[words[0]][0]}", name=words[0])
-        assert callable(parser.parse_args(words, exit_on_error=False)[0])
+        assert callable(parser.parse_args(app.spelled_out(words), exit_on_error=False)[0])
 
 
 @pytest.mark.slow

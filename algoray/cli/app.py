@@ -42,15 +42,18 @@ def _overview() -> str:
     )
 
 
+def spelled_out(arguments: list[str]) -> list[str]:
+    """Give a bare --give-up a value; the parser knows no flag whose value is optional."""
+    return [
+        "--give-up=true" if word == "--give-up" and not re.match(r"[-+.]?\d", after) else word
+        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+
+
 def dispatch(arguments: list[str]) -> None:
     """Run one command line; errors are raised."""
     from algoray.runner.errors import UsageError, unknown
 
-    # The flag's value is optional, which the parser cannot say.
-    arguments = [
-        "--give-up=true" if word == "--give-up" and not re.match(r"[-+.]?\d", after) else word
-        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
-    ]
     name = arguments[0] if arguments else "--help"
     if name in ("--help", "-h", "help", "--version"):
         print(__version__ if name == "--version" else _overview())
@@ -69,7 +72,7 @@ def dispatch(arguments: list[str]) -> None:
         )
         app.command(f"algoray.cli.{_COMMANDS[name][0]}", name=name)
         try:
-            app(arguments, exit_on_error=False, print_error=False)
+            app(spelled_out(arguments), exit_on_error=False, print_error=False)
         except cyclopts.CycloptsError as error:
             error.verbose = False
             raise UsageError(f"{error} See `algoray {name} --help`.") from None

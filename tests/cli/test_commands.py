@@ -73,7 +73,7 @@ def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
         'once("fault")', "True"
     )
     submission(tmp_path, "pytorch", forgetful)
-    with pytest.raises(TrialError, match=r"(?s)1 of 1 workloads failed.*NameError"):
+    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*NameError"):
         say("check mine.py --workloads digits")
 
 
@@ -133,7 +133,9 @@ def test_the_kuberay_job_has_a_token_no_ingress_and_a_command_that_parses(say, t
     (worker,) = pod["containers"]
     assert 120 < int(worker["env"][0]["value"]) < pod["terminationGracePeriodSeconds"]
     assert "ephemeral-storage" in worker["resources"]["requests"]
-    assert "27 trials" in say(job["entrypoint"].removeprefix("algoray") + " --dry-run")
+    assert "27 trials" in say(
+        job["entrypoint"].removeprefix("algoray").replace("s3://CHANGE/", "") + " --dry-run"
+    )
 
 
 def test_scripts_pass_shellcheck(say):

@@ -46,6 +46,7 @@ def assert_gone(processes):
     assert not [process.cmdline() for process in left if process.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_digits_reaches_its_target_on_two_workers_that_inherit_the_environment(tmp_path):
     path = submission(
         tmp_path, "jax", 'print("hello"); note([os.environ["MINE"], os.environ["HOME"]])'

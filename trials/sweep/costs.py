@@ -1,7 +1,9 @@
 """What a sweep is likely to cost, from the calibrations that its root holds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from algoray.runner.errors import AlgorayError
 from algoray.runner.records import calibration
 from algoray.trials.messages import Plan
 from algoray.trials.sweep.config import SweepConfig
@@ -17,7 +19,9 @@ def scales(config: SweepConfig, plans: Sequence[Plan]) -> dict[str, float | None
     if config.time_scale != "auto":
         return dict.fromkeys(workloads, config.time_scale or 1.0)
     wanted = config.model_dump(include=calibration.OPTIONS)
-    alike = [c for c in calibration.every(config.out) if wanted.items() <= c.setting.items()]
+    alike = []
+    with suppress(AlgorayError, OSError):  # A plan can be shown without its bucket.
+        alike = [c for c in calibration.every(config.out) if wanted.items() <= c.setting.items()]
     # The hardware is not known before workers start; of several, the slowest is taken.
     return {
         w: min((c.scale for c in alike if c.setting["workload"] == w), default=None)
