@@ -1,5 +1,6 @@
 import gzip
 import os
+import shlex
 import struct
 
 import numpy as np
@@ -49,3 +50,17 @@ def write_idx():
         return folder
 
     return write
+
+
+@pytest.fixture
+def say(tmp_path, monkeypatch, capsys):
+    """Give the function that runs a command line in an empty folder, and returns what it prints."""
+    from algoray.cli.app import dispatch
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        dispatch(shlex.split(line))
+        return capsys.readouterr().out
+
+    return run

@@ -49,14 +49,13 @@ Subsets: TypeAlias = dict[str, list[Utterance]]
 
 
 def _text(path: Path) -> str:
-    raw = path.read_bytes()
-    try:
-        return decode(raw)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+    text = decode(path.read_bytes())
+    if "\ufffd" in text:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise UsageError(
             f"{path}, line {line}: it is not UTF-8. Save the file as UTF-8, or get it again."
-        ) from None
+        )
+    return text
 
 
 def _listed(index: Path) -> Iterator[Utterance]:

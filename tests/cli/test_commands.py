@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 import subprocess
 from importlib import resources
@@ -9,23 +8,11 @@ import pytest
 from ruamel.yaml import YAML
 
 from algoray.algorithms.registry import names
-from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
 from algoray.scoring.scoreboard import score_folder
 from algoray.workloads.registry import base_names
 from tests.shared_files import ROOT
 from tests.submitting import fault, notes, submission
-
-
-@pytest.fixture
-def say(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        dispatch(shlex.split(line))
-        return capsys.readouterr().out
-
-    return run
 
 
 def test_lists_and_every_commands_help(say):

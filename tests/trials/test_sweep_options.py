@@ -1,14 +1,12 @@
 """Sweeps of short runs: objectives, grids, seeds, several submissions, and growth."""
 
 import json
-import shlex
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import algoray
-from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError
 from algoray.runner.options.search_space import parse_search_space
 from algoray.runner.records import calibration
@@ -25,17 +23,6 @@ SHORT = {
     "eval_every_steps": 10,
     "framework": "pytorch",
 }
-
-
-@pytest.fixture
-def say(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        dispatch(shlex.split(line))
-        return capsys.readouterr().out
-
-    return run
 
 
 def test_a_grid_over_seeds_compares_submissions_by_a_metric(say, tmp_path):
