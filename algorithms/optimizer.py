@@ -84,7 +84,7 @@ def optimizer_arguments(make: Any, hyperparameters: Any) -> tuple[str, float, di
 
     # The benchmark's names for the betas, under PyTorch's and under Optax's.
     if "betas" in parameters:
-        first, second, *rest = default("betas") or (0.9, 0.999)
+        first, second, *rest = arguments.get("betas") or default("betas") or (0.9, 0.999)
         arguments["betas"] = first_beta(first), getattr(hyperparameters, "beta2", second), *rest
     for name in ("b1", "beta1"):
         if name in parameters and first_beta(None) is not None:
@@ -102,6 +102,15 @@ def checked_arguments(
     make: Any, hyperparameters: Any, *leading: Any
 ) -> tuple[str, float, dict[str, Any]]:
     """Return `optimizer_arguments`, once the optimizer is known to take them after `leading`."""
+    if hasattr(hyperparameters, "lr") and hasattr(hyperparameters, "learning_rate"):
+        raise UsageError(
+            "The hyperparameters have both lr and learning_rate, which mean the same. Give one; "
+            "a sweep's default search space has learning_rate."
+        )
+    if not isinstance(betas := getattr(hyperparameters, "betas", (0, 0)), list | tuple) or (
+        len(betas) < 2
+    ):
+        raise UsageError(f"The hyperparameter betas cannot be {betas!r}. Give [0.9, 0.999].")
     rate_name, peak, arguments = optimizer_arguments(make, hyperparameters)
     try:
         inspect.signature(make).bind(*leading, **arguments, **{rate_name: peak})

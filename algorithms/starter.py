@@ -59,7 +59,7 @@ def write_from_optimizer(
         arguments=inspect.getsource(optimizer.optimizer_arguments),
         warmup_factor=optimizer.ALGORITHM.default["warmup_factor"],
     )
-    imports = "import inspect\nfrom typing import Any\n"
+    imports = "import inspect\nimport types\nfrom typing import Any\n"
     if not code and reference.home not in ("optax", "torch.optim"):
         imports += f"import {reference.home}\n"
     source = _submission(framework, reference.attribute, make, imports)

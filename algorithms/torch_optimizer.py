@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from algoray.algorithms.optimizer import ALGORITHM, checked_arguments
 from algoray.algorithms.torch_step import BaseStep
 from algoray.runner import spec
+from algoray.runner.errors import UsageError
 from algoray.trainers import sharding
 
 
@@ -24,6 +25,12 @@ class Step(BaseStep):
         optimizer = sharding.optimizer(self._make, container, **arguments, **{name: peak})
         # An optimizer may give its groups rates of their own; all follow the schedule.
         self._rate_key = "lr" if "lr" in optimizer.param_groups[0] else name
+        if any(self._rate_key not in group for group in optimizer.param_groups):
+            raise UsageError(
+                f"The optimizer {type(optimizer).__name__} has no lr in its param_groups, where "
+                'the schedule sets it. Call super().__init__(params, {"lr": lr}), and read '
+                'group["lr"] in step().'
+            )
         self._peaks = [group[self._rate_key] for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty

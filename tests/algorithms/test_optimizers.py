@@ -1,5 +1,6 @@
 """`--optimizer`, and the submission that `algoray new --from-optimizer` writes."""
 
+import re
 import types
 from pathlib import Path
 
@@ -107,6 +108,26 @@ def test_arguments_come_from_the_hyperparameters_under_either_librarys_names():
     found = optimizer_arguments(optax_like, point)
     assert found == ("learning_rate", 0.1, {"b1": 0.75, "b2": 0.5, "eps": 1.0})
     assert optimizer_arguments(optax_like, None) == ("learning_rate", 1e-3, {})
+    point = types.SimpleNamespace(betas=[0.1, 0.2])
+    assert optimizer_arguments(torch_like, point)[2] == {"betas": (0.1, 0.2)}
+
+
+def test_a_written_out_optimizer_takes_its_defaults_under_self_tuning(tmp_path):
+    import torch
+
+    new(tmp_path / "mine.py", from_optimizer="torch.optim.AdamW")
+    lines = (tmp_path / "mine.py").read_text().splitlines()
+    scope = {}
+    exec("\n".join(line for line in lines if not re.search("algoperf|^USE_DDP", line)), scope)
+    scope["DEFAULTS"] |= {"learning_rate": 0.25, "weight_decay": 0.5}
+    made = scope["make_optimizer"](None, [torch.zeros(1)])
+    assert (made.defaults["lr"], made.defaults["weight_decay"]) == (0.25, 0.5)
+
+
+def test_an_optimizer_that_hides_its_rate_from_the_schedule_is_explained(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN["pytorch"].replace('"lr": lr, ', ""))
+    with pytest.raises(algoray.UsageError, match="no lr in its param_groups"):
+        run(tmp_path / "out", optimizer=f"{tmp_path}/mine.py:Mine")
 
 
 @pytest.mark.parametrize(
@@ -121,6 +142,8 @@ def test_arguments_come_from_the_hyperparameters_under_either_librarys_names():
         ({"optimizer": "torch.optim.Adamw"}, "Did you mean AdamW"),
         ({"optimizer": "torch.nn.ReLU"}, "cannot be called"),
         ({"optimizer": "optax.lion", "hparams": {"learning_rate": -1}}, "cannot be -1"),
+        ({"optimizer": "torch.optim.SGD", "hparams": {"lr": 1, "learning_rate": 2}}, "both lr"),
+        ({"optimizer": "torch.optim.Adam", "hparams": {"betas": 0.9}}, "betas cannot be 0.9"),
     ],
 )
 def test_a_bad_optimizer_is_explained(tmp_path, options, complaint):
