@@ -13,7 +13,7 @@ from algoray.scoring.group import Group
 from algoray.scoring.layout import EVALUATIONS, EVERYTHING
 from algoray.scoring.tables import csv_text
 from algoray.scoring.trial import PENDING, Trial
-from algoray.scoring.versions import TARGETS, TRIALS_PER_STUDY
+from algoray.scoring.versions import TRIALS_PER_STUDY
 
 COPIED = (EVERYTHING, "hparams.json", "flags_0.json", "meta_data_0.json")
 
@@ -21,10 +21,12 @@ COPIED = (EVERYTHING, "hparams.json", "flags_0.json", "meta_data_0.json")
 def by_submission(group: Group) -> dict[str, list[Trial]]:
     """Return the trials to hand in, under a folder name for each submission."""
     members = defaultdict(list)
+    # Any other workload fails the strict count, and a variant changes the official scores.
+    scored = {*group.scored, *group.held_out}
     for trial in group.trials:
         folder = trial.name.partition("/")[0]
         # Timestamped folders are merged by the official scorer itself.
-        if trial.submission.startswith(folder) and (group.development or trial.workload in TARGETS):
+        if trial.submission.startswith(folder) and (group.development or trial.workload in scored):
             labels = re.findall(r"\w+", trial.submission.removeprefix(folder))
             members["_".join([folder, *labels])].append(trial)
     return members

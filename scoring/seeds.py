@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from algoray.scoring.trial import Trial
 
+# Runs that differ in one of these options are no repeats, whatever their hyperparameters.
+_SHAPE_TRAINING = ("batch_size", "step_hint", "precision", "init_from")
+
 
 @dataclass(frozen=True)
 class Seeds:
@@ -39,7 +42,8 @@ def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
         return None
     points, studies = defaultdict(list), defaultdict(list)
     for trial in sorted(gaps, key=gaps.__getitem__):
-        points[json.dumps(trial.hyperparameters(), sort_keys=True)].append(trial)
+        setting = trial.hyperparameters(), *map(trial.config.get, _SHAPE_TRAINING)
+        points[json.dumps(setting, sort_keys=True)].append(trial)
         studies[trial.study].append(trial)
     repeats = max(map(len, points.values()))
     if repeats >= len(studies) and not any(trial.status == "pruned" for trial in trials):

@@ -47,7 +47,8 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
         exported = {trial.workload for trials in members.values() for trial in trials}
         if others := sorted({trial.workload for trial in group.trials} - exported):
             warnings.append(
-                f"Left out what the official scorer does not know: {caveats.some(others)}."
+                "Left out what the official scorer does not score or does not know: "
+                f"{caveats.some(others)}."
             )
         if not any(
             official_logs.is_whole(trial) for trials in members.values() for trial in trials

@@ -101,6 +101,14 @@ def test_short_runs_make_a_table_of_the_best_point_over_seeds(tmp_path, capsys):
     )
 
 
+def test_runs_at_other_batch_sizes_are_not_taken_for_seeds(tmp_path):
+    for trial, size in enumerate((32, 32, 128), 1):
+        where = f"a/study_0/digits_jax/trial_{trial}"
+        our_trial(tmp_path, where, None, config={"batch_size": size})
+    names = algoray.score(tmp_path)["best_metrics"]["a"]["digits"]["trials"]
+    assert [name[-1] for name in names] == ["1", "2"]
+
+
 def test_chosen_workloads_make_the_whole_score(tmp_path):
     for workload, time_s in (("ogbg", 10), ("wmt", None)):
         official_studies(tmp_path, "a", workload, [time_s] * 3)
@@ -129,6 +137,8 @@ def test_an_export_holds_only_what_the_official_scorer_reads(tmp_path, capsys):
     our_trial(root, "a/study_0/ogbg_jax/trial_2", None, status="pruned", table=False, **real)
     begun_trial(root, "a/study_0/ogbg_jax/trial_3", **real)
     our_trial(root, "a/study_0/digits_jax/trial_1", 1.0)
+    for unscored in ("mnist", "ogbg_model_size"):
+        our_trial(root, f"a/study_0/{unscored}_jax/trial_1", 1.0, target=TARGETS[unscored])
     sweep_record(root, "a", "ogbg_jax", studies=1, trials=3)
     (root / "report.html").touch()
     table = hit / "eval_measurements.csv"
