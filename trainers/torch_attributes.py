@@ -15,6 +15,8 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # What submissions set on DDP. Its other attributes describe the running process.
 _SETTINGS = ("require_backward_grad_sync", "broadcast_buffers")
+# What DDP adds to itself once it is running.
+_DDP_MARKS = ("_authoritative_rank", "_static_graph_delay_allreduce_enqueued")
 _CONTAINER = "container"
 
 
@@ -49,6 +51,8 @@ class ModelAttributes:
             name: {key for t in _TABLES for key, v in getattr(module, t).items() if v is not None}
             for name, module in modules.items()
         }
+        # What is registered on DDP itself is not among the model's tensors, so it is saved here.
+        self._entries[_CONTAINER] = {"module"}
         self._hooks = list(_users_hooks(container))
         self._differed: dict[str, set[str]] = {}
         self._differed = {name: set(found) for name, found in self._changes(container).items()}
@@ -107,9 +111,7 @@ class ModelAttributes:
 def _differs(built: Mapping[str, Any], key: str, value: Any, wrapper: bool) -> bool:
     if key not in built:
         # PyTorch's compiler and DDP leave marks of their own.
-        return not (
-            key.startswith("_") and ("dynamo" in key or (wrapper and type(value) in _PLAIN))
-        )
+        return not (key.startswith("_") and ("dynamo" in key or key in _DDP_MARKS))
     if wrapper and key not in _SETTINGS:
         return False
     if isinstance(value, _PLAIN):

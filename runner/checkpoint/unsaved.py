@@ -1,6 +1,8 @@
 """Noticing state that a checkpoint does not hold, so that it can be named in a warning."""
 
+import argparse
 import functools
+import inspect
 import itertools
 import random
 import sys
@@ -8,6 +10,7 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -41,6 +44,8 @@ def _members(value: Any) -> list[Any]:
         return list(itertools.islice(reversed(value), _ITEMS))
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, types.GeneratorType):
+        return [dict(inspect.getgeneratorlocals(value))]
     own = {k: v for k, v in getattr(value, "__dict__", {}).items() if not str(k).startswith("__")}
     if isinstance(value, type):
         return [own] if is_users(value.__module__) else []
@@ -48,7 +53,8 @@ def _members(value: Any) -> list[Any]:
         cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)[-7:]]
         return [own, value.__defaults__, *(cell.cell_contents for cell in cells)]
     kind = type(value)
-    if is_users(kind.__module__) or hasattr(kind, "state_dict"):
+    is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    if is_users(kind.__module__) or hasattr(kind, "state_dict") or is_namespace:
         return [own, *(getattr(value, slot, None) for slot in getattr(kind, "__slots__", ()))]
     return [vars(value)["__wrapped__"]] if "__wrapped__" in getattr(value, "__dict__", ()) else []
 
@@ -62,7 +68,14 @@ def _marks(value: Any, is_saved: Callable[[Any], bool], depth: int = 0) -> Itera
     elif isinstance(value, np.ndarray):
         yield zlib.crc32(value.flat[: _HASHED_BYTES // 8].tobytes())
     elif hasattr(type(value), "__dlpack__"):
-        yield id(value), getattr(value, "_version", None)
+        yield id(value)
+        # Only PyTorch counts changes in place, and not for tensors made in inference mode.
+        with suppress(AttributeError, RuntimeError):
+            yield value._version
+    elif type(value).__name__ == "PRNGKeyArray":
+        yield repr(value)
+    elif (type(value).__module__, type(value).__name__) == ("torch._C", "Generator"):
+        yield zlib.crc32(value.get_state().numpy())
     elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         yield repr(getattr(value, "bit_generator", value).__reduce__()[2:])
     elif isinstance(value, set):

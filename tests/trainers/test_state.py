@@ -72,11 +72,44 @@ def test_whatever_is_kept_on_a_pytorch_model_survives(workers, tmp_path):
     assert notes(path) == unbroken[2:]
 
 
+@pytest.mark.slow
+def test_what_is_kept_on_the_ddp_wrapper_survives(tmp_path):
+    added = """
+    import copy
+
+    plain_init = init_optimizer_state
+
+
+    def init_optimizer_state(workload, model, *others):
+        model.register_buffer("total", torch.zeros(()))
+        model.average, model._count = copy.deepcopy(model.module), 0
+        return plain_init(workload, model, *others)
+
+
+    @before("update_params")
+    def _(current_param_container, **_):
+        model = current_param_container
+        model.total += 1
+        model._count += 1
+        average = next(model.average.parameters()).data.add_(1)
+        note([model.total.item(), model._count, average.sum().item()])
+    """
+    options = {"submission": (path := submission(tmp_path, "pytorch", added)), **steps(3)}
+    interrupted(train("digits", "pytorch", tmp_path, 2, **options), after_step=1)
+    unbroken = notes(path)
+    train("digits", "pytorch", tmp_path, 2, resume=True, **options)
+    assert notes(path) == unbroken[1:]
+
+
 ELSEWHERE = """
-import numpy as np
+import itertools, types, jax, numpy as np, torch
 
 STEPS, HISTORY, COMPILED, CONSTANTS, OWN = 0, [], {}, {"rate": 0.1}, None
-NOISE = np.random.default_rng(0)
+NOISE, DRAWS = np.random.default_rng(0), torch.Generator()
+SPACE, RATES = types.SimpleNamespace(step=0), (1 / n for n in itertools.count(1))
+KEY = jax.random.key(0)
+with torch.inference_mode():
+    TABLE = torch.ones(3)
 
 
 class Counter:
@@ -99,10 +132,13 @@ def init_optimizer_state(workload, *_):
 
 @before("update_params")
 def _(workload, optimizer_state, current_param_container, global_step, **_):
-    global STEPS
+    global STEPS, KEY
+    KEY = jax.random.fold_in(KEY, 1)
     STEPS += 1
     Counter.total += 1
     OWN.own += 1
+    SPACE.step += next(RATES)
+    torch.rand(1, generator=DRAWS)
     HISTORY.append(NOISE.random())
     COMPILED[global_step] = lambda: None
     workload.average = global_step
@@ -117,7 +153,8 @@ def test_state_that_is_kept_elsewhere_is_named(framework, tmp_path):
     path = submission(tmp_path, "idle", ELSEWHERE)
     result = algoray.run("digits", framework, path, out=tmp_path, in_process=True, **steps(2))
     named = {warning.split()[3].rstrip(",") for warning in result.warnings}
-    assert named == {"STEPS", "HISTORY", "NOISE", "Counter", "workload.average", "the"}
+    in_the_module = {"STEPS", "HISTORY", "NOISE", "DRAWS", "KEY", "SPACE", "RATES", "Counter"}
+    assert named == {*in_the_module, "workload.average", "the"}
     assert any("Slotted" in warning for warning in result.warnings)
     assert any("the hook" in warning for warning in result.warnings) == (framework == "pytorch")
 
