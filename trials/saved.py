@@ -45,16 +45,22 @@ class Found:
         return self.config.framework
 
     def contents(self) -> dict[str, Any]:
-        return dict(json.loads(self.store.read(f"{self.name}/{CONTENTS}") or b""))
+        try:
+            return dict(json.loads(self.store.read(f"{self.name}/{CONTENTS}") or b""))
+        except ValueError:
+            raise self._corrupt(f"{CONTENTS} cannot be read") from None
+
+    def _corrupt(self, flaw: str) -> UsageError:
+        return UsageError(
+            f"{storage.join(self.store.location, self.name)} is corrupt ({flaw}). Restore it, "
+            "or name an earlier checkpoint."
+        )
 
     def load(self) -> Checkpoint:
         frameworks.require_framework(self.framework)
         self.store.pull(self.name)
         if flaw := flaw_of(self.store.path / self.name):
-            raise UsageError(
-                f"{storage.join(self.store.location, self.name)} is corrupt ({flaw}). Restore it, "
-                "or name an earlier checkpoint."
-            )
+            raise self._corrupt(flaw)
         contents = self.contents()
         state = _weights(self.framework).read(PlainReader(self.store.path / self.name, contents))
         return Checkpoint(contents["progress"]["step"], state.params, state.model, state.optimizer)

@@ -66,6 +66,14 @@ def test_a_released_checkpoint_evaluates_to_its_row(framework, shard, capsys):
     assert "validation/accuracy" in found and found.items() <= row.items()
 
 
+def test_a_checkpoint_that_was_cut_short_is_not_evaluated(tmp_path):
+    shutil.copytree(RELEASED / "none/study_0/digits_pytorch/trial_1", tmp_path / "trial")
+    for contents in tmp_path.glob("trial/*/contents.json"):
+        contents.write_bytes(contents.read_bytes()[:50])
+    with pytest.raises(UsageError, match="is corrupt"):
+        evaluate(str(tmp_path / "trial"))
+
+
 def case(workload, framework, base, mark=(), **options):
     return pytest.param(workload, framework, base, options, marks=mark, id=f"{workload}-{base}")
 
