@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import itertools
 import os
 import socket
 import subprocess
@@ -158,7 +159,7 @@ def gather(given: Path) -> Bundle:
             data[path] = _read(path)
             room -= len(data[path])
     own = [entry.parent] * (entry.name.lower() == ENTRY)
-    spare = [iter(files), _inside([*folders, *own], "[!.]*")]
+    spare = [iter(files), _inside([*own, *folders], "[!.]*")]
     if any(mentions.loads_code() for mentions in said.values()):
         spare.insert(1, _inside([entry.parent, *search], "*.py"))
     return Bundle(
@@ -217,7 +218,8 @@ def _reach(
             continue
         said[path] = Mentions(tree, path)
         # A new folder on the path may answer imports that were seen before it.
-        widened = around.widen(said[path].search_folders())
+        appended = set(said[path].search_folders(appended_only=True))
+        widened = around.widen(said[path].search_folders(), appended)
         for file, mentions in said.items() if widened else [(path, said[path])]:
             for asked in mentions.imports():
                 waiting += around.files_run(file, asked)
@@ -257,7 +259,8 @@ def _inside(tops: Iterable[Path], pattern: str) -> Iterator[Path]:
 def _as_many_as_fit(groups: Iterable[Iterator[Path]], taken: set[Path]) -> dict[Path, bytes]:
     spare: dict[Path, bytes] = {}
     room = SPARE_BYTES
-    for path in (path for group in groups for path in group):
+    # A folder that the code names may hold a data set, which must not be walked whole.
+    for path in (path for group in groups for path in itertools.islice(group, 2 * SPARE_FILES)):
         if len(spare) == SPARE_FILES:
             break
         with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,8 +55,9 @@ class _Importer:
 
     def _follow_the_path(self) -> None:
         if added := [place for place in sys.path if place not in self._on_the_path]:
+            appended = itertools.takewhile(added.__contains__, reversed(sys.path))
             self._on_the_path.update(added)
-            self._around.widen(map(absolute, added))
+            self._around.widen(map(absolute, added), set(map(absolute, appended)))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         package, *parts = name.split(".")

@@ -34,6 +34,12 @@ def _called(node: ast.Call) -> str:
     return str(getattr(node.func, "attr", getattr(node.func, "id", "")))
 
 
+def _appends(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _called(node) in ("append", "extend", "addsitedir")
+    return isinstance(node, ast.AugAssign)
+
+
 def _texts(node: ast.AST) -> Iterator[str]:
     for inner in ast.walk(node):
         if isinstance(inner, ast.Constant) and isinstance(inner.value, str):
@@ -71,15 +77,15 @@ class Mentions:
         """Say whether running it may reach code that its import statements do not show."""
         return any(_called(call) in _LOADERS for call in self._calls) or any(self._additions())
 
-    def search_folders(self) -> Iterator[Path]:
+    def search_folders(self, *, appended_only: bool = False) -> Iterator[Path]:
         """Yield what it adds to `sys.path`."""
-        for node in self._additions():
+        for node in self._additions(appended_only):
             with suppress(ValueError):
                 if isinstance(folder := self._value(node), str | Path):
                     yield Path(os.path.abspath(folder))  # noqa: PTH100 (a link keeps its name)
 
-    def _additions(self) -> Iterator[ast.expr]:
-        for node in self._nodes:
+    def _additions(self, appended_only: bool = False) -> Iterator[ast.expr]:
+        for node in filter(_appends, self._nodes) if appended_only else self._nodes:
             if isinstance(node, ast.Call) and node.args:
                 changes = ast.unparse(node.func).startswith("sys.path.")
                 added = node.args[-1] if changes or _called(node) == "addsitedir" else None
@@ -120,6 +126,10 @@ class Mentions:
                 waiting.append(call.func)
             elif _called(call) == "open" and any(re.fullmatch(r"[wax][bt+]*", m) for m in modes):
                 waiting.append(call)
+            elif ast.unparse(call.func) in ("os.replace", "os.rename", "shutil.move"):
+                waiting += given[1:2]
+            elif _called(call) in ("replace", "rename") and len(call.args) == 1:
+                waiting += call.args  # A path's; that of a string takes two.
             elif _WRITERS.fullmatch(_called(call)):
                 # `torch.save` takes the path second.
                 waiting += given[1:] if ast.unparse(call.func) == "torch.save" else given[:1]

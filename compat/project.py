@@ -17,6 +17,7 @@ from types import CodeType
 from typing import IO, Any
 
 import filelock
+import numpy as np
 
 from algoray.compat.bundle import Bundle, absolute, place_of
 from algoray.compat.siblings import subfolders
@@ -108,6 +109,16 @@ class Project:
                 file = self._as_copied(path, real_open)
             return real_open(file, mode, *args, **kwargs)
 
+        # `numpy.loadtxt` and its like took hold of the real `open` when NumPy was imported.
+        sources: Any = vars(np.lib)["_datasource"]
+        real_source = sources.open
+
+        def open_source(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            path = os.path.abspath(file)  # noqa: PTH100
+            if mode.startswith("r") and path in self._data and path not in self._written:
+                file = self._as_copied(path, real_open)
+            return real_source(file, mode, *args, **kwargs)
+
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             file = absolute(loader.path)
             return self.compiled(file) if file in self._files else real_code(loader, name)
@@ -120,6 +131,7 @@ class Project:
                 contextlib.chdir(self.bundle.root),
                 patched(builtins, "open", open_file),
                 patched(io, "open", open_file),
+                patched(sources, "open", open_source),
                 patched(SourceFileLoader, "get_code", get_code),
             ):
                 yield

@@ -91,10 +91,11 @@ class Siblings:
         fresh = (folder for folder in dict.fromkeys(folders) if folder not in self.search)
         return tuple(f for f in fresh if self.is_dir(f) and not _holds_libraries(f))
 
-    def widen(self, folders: Iterable[Path]) -> bool:
-        """Search these folders first, and say whether any is new."""
+    def widen(self, folders: Iterable[Path], appended: Collection[Path]) -> bool:
+        """Search these folders too, first unless they were appended; say whether any is new."""
         new = self._new(folders)
-        self.search = (*new, *self.search)
+        last = [folder for folder in new if folder in appended]
+        self.search = (*(folder for folder in new if folder not in last), *self.search, *last)
         return bool(new)
 
     def is_file(self, path: Path) -> bool:

@@ -85,6 +85,37 @@ def test_code_that_is_reached_comes_from_the_copy_and_is_hashed(file, line, fate
     assert sys.path == path and not {"tools", "rates", "entries"} & (set(sys.modules) - modules)
 
 
+@pytest.mark.parametrize("folder", ["'vendor'", "'VENDOR'.lower()"])
+@pytest.mark.parametrize(("how", "winner"), [("append(", "root"), ("insert(0, ", "vendor")])
+def test_the_order_of_the_path_decides_between_namesakes(folder, how, winner, root):
+    source = f"import sys\nsys.path.{how}{folder})\nfrom rates import HOME"
+    write(root, {ENTRY: source, "rates.py": "HOME = 'root'", "vendor/rates.py": "HOME = 'vendor'"})
+    with module_of(gather(Path(ENTRY))) as module:
+        assert winner == module.HOME
+
+
+@pytest.mark.parametrize("reader", ["loadtxt", "genfromtxt"])
+def test_numpy_reads_a_table_from_the_copy(reader, root):
+    write(root, {ENTRY: f"import numpy\nRATE = numpy.{reader}('rates.txt')", "rates.txt": "1"})
+    bundle = gather(Path(ENTRY))
+    write(root, {"rates.txt": "2"})
+    with pytest.warns(UserWarning, match="the copy is read"), module_of(bundle) as module:
+        assert module.RATE == 1
+
+
+@pytest.mark.parametrize("line", ["os.replace(draft, OUT)", "Path(draft).rename(OUT)"])
+def test_a_file_that_is_replaced_in_one_move_is_not_data(line, root):
+    source = f"OUT = 'best.json'\n{line}\nopen('in.txt'.replace('a', 'b'))"
+    write(root, {ENTRY: source, "best.json": "{}", "in.txt": ""})
+    assert set(gather(Path(ENTRY)).data) == {root / "in.txt"}
+
+
+def test_a_named_data_folder_leaves_room_for_the_submissions_own_files(root, monkeypatch):
+    monkeypatch.setattr("algoray.compat.bundle.SPARE_FILES", 2)
+    write(root, {ENTRY: "KEY = 'data'", "entries/mine/wmt.yaml": "", "data/a": "", "data/b": ""})
+    assert root / "entries/mine/wmt.yaml" in gather(Path(ENTRY)).spare
+
+
 def test_code_on_the_path_is_copied_and_tells_the_framework(root, tmp_path, monkeypatch):
     step = "import jax\nget_batch_size = data_selection = update_params = jax.pmap"
     write(tmp_path, {"lib/steps.py": step})
