@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from algoray.trials.sweep.summary import SweepResult
     from algoray.workloads.custom.definition import CustomWorkload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AlgorayError",
     "CustomWorkload",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import optax
 
 from algoray.algorithms.algorithm import Coefficients
@@ -22,7 +23,14 @@ class Step(BaseStep):
         self._rate_name, self._peak, self._arguments = checked_arguments(
             self._make, hyperparameters
         )
-        return sharding.init(self._optimizer(1.0).init, params)
+        state = sharding.init(self._optimizer(1.0).init, params)
+        if "ScheduleFreeState" in str(jax.tree.structure(state)):
+            workload.warn(
+                "Optax's schedule-free optimizers are evaluated at their training point here, "
+                "not at the average. Use --submission schedule_free_adamw, or a submission "
+                "with prepare_for_eval."
+            )
+        return state
 
     def _optimizer(self, share: Any) -> Any:
         """Return it at this share of the peak rate: a number, so that it needs no schedules."""

@@ -24,13 +24,15 @@ from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError, TrialError, UsageError, WorkerLostError
 from algoray.runner.options.config import Options
 from algoray.trials.driver.layout import Node
-from algoray.trials.driver.monitor import TICK_S, Monitor
+from algoray.trials.driver.monitor import Monitor
 from algoray.trials.mailbox import Mailbox
 from algoray.trials.messages import Assignment
 from algoray.trials.worker.context import Job
 from algoray.trials.worker.failures import OUT_OF_MEMORY
 
 _LEAVING_S = 30.0
+# Each look at the mailbox takes CPU time, which on a laptop is the trial's.
+_TICK_S = 0.25
 
 
 class OnRay:
@@ -137,7 +139,7 @@ class _Fit(threading.Thread):
         self._mailbox.send(f"{self._address}/workers", assignment)
         taken = False
         while True:
-            self.join(TICK_S)
+            self.join(_TICK_S)
             ended, loss = not self.is_alive(), None
             for news in self._mailbox.receive(self._address):
                 if isinstance(news, backend.Taken):

@@ -24,11 +24,11 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Row
 from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
-from algoray.trials.driver.monitor import TICK_S
 from algoray.trials.messages import Ended, Layout, Plan, WorkerStatus
 from algoray.trials.sweep.scheduler import SweepScheduler
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
+_TICK_S = 0.25
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": 1,
     # Of Tune's loggers only the JSON one is wanted; the others import PyTorch.
@@ -80,7 +80,7 @@ class Trial(tune.Trainable):
         relay, shared = self._relay, self._shared
         try:
             while not (work := relay.mailbox.receive(f"{relay.key}/work")):
-                time.sleep(TICK_S)
+                time.sleep(_TICK_S)
             if not isinstance(work[-1], Plan):
                 return self._take([WorkerStatus(new_evaluations=work[-1])])
             with connected():
@@ -137,11 +137,18 @@ class _Trials(_Unsaved, Searcher):
             t for t in scheduler.trials if t.result and t.result.metrics
         )
         self._replaying: set[SweepTrial] = set()
+        self._next_tick = 0.0
         self.by_id: dict[str, SweepTrial] = {}
+
+    def tick(self) -> None:
+        """Let the scheduler look at the mailbox, but not at each turn of Tune's loop."""
+        if time.monotonic() > self._next_tick:
+            self.scheduler.tick()
+            self._next_tick = time.monotonic() + _TICK_S
 
     def suggest(self, trial_id: str) -> Any:
         scheduler = self.scheduler
-        scheduler.tick()  # Tune calls nothing else while it has no trial.
+        self.tick()  # Tune calls nothing else while it has no trial.
         if self._replaying:
             return None
         if self._finished and not scheduler.interrupts.number:
@@ -222,7 +229,7 @@ class _Ticker(_Unsaved, tune.Callback):
         self._trials = trials
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        self._trials.scheduler.tick()
+        self._trials.tick()
 
     def on_trial_restore(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self._trials.scheduler.tick()

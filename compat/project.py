@@ -45,6 +45,7 @@ class Project:
         self._files = self.bundle.files
         self._data = {str(path): content for path, content in self.bundle.data.items()}
         self._ran: dict[Path, bytes] = {}
+        self._adopted: dict[Path, bytes] = {}
         self._written: set[str] = set()
         self._open: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
         if not self._in_place:
@@ -87,7 +88,11 @@ class Project:
         bundle = self._original
         ran = {self._original_of(path): source for path, source in self._ran.items()}
         written = {self._original_of(Path(path)) for path in self._written}
-        data = {path: content for path, content in bundle.data.items() if path not in written}
+        data = {
+            path: content
+            for path, content in (self._adopted | dict(bundle.data)).items()
+            if path not in written
+        }
         return replace(bundle, code={**ran, **bundle.code}, data=data)
 
     @contextlib.contextmanager
@@ -105,6 +110,7 @@ class Project:
                     self._written.add(path)
                     self._open.add(opened)
                 return opened
+            self._adopt(path)
             if path in self._data and path not in self._written:
                 file = self._as_copied(path, real_open)
             return real_open(file, mode, *args, **kwargs)
@@ -115,6 +121,8 @@ class Project:
 
         def open_source(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             path = os.path.abspath(file)  # noqa: PTH100
+            if mode.startswith("r"):
+                self._adopt(path)
             if mode.startswith("r") and path in self._data and path not in self._written:
                 file = self._as_copied(path, real_open)
             return real_source(file, mode, *args, **kwargs)
@@ -148,6 +156,18 @@ class Project:
         while frame and not self.is_theirs(frame.f_code.co_filename):
             frame = frame.f_back
         return frame is not None
+
+    def _adopt(self, path: str) -> None:
+        """Take a file for data that the user's code reads under a name that it has computed."""
+        if path in self._data or path in self._written or (file := Path(path)) not in self._files:
+            return
+        frame: Any = sys._getframe(2)
+        # What algoray reads on a submission's behalf, such as a batch, is not its data.
+        while frame and not self.is_theirs(frame.f_code.co_filename):
+            ours = frame.f_globals.get("__name__", "").startswith("algoray.")
+            frame = None if ours else frame.f_back
+        if frame and file not in self.bundle.code:
+            self._data[path] = self._adopted[self._original_of(file)] = self._files[file]
 
     def _as_copied(self, path: str, real_open: Callable[..., IO[Any]]) -> str:
         """Return where the data file can be read as it was when the command began."""

@@ -143,15 +143,15 @@ class Siblings:
             return self.at(importer.parents[min(asked.level, len(importer.parents)) - 1], parts)
         if parts[0] in _NEVER_THEIRS:
             return None
+        for base in self.search:
+            top = self.at(base, parts[:1])
+            if top and top != importer and self.source_of(top) and (found := self.at(base, parts)):
+                return found
         # As for a script, a file next to the submission hides a library of its name.
         beside = self.at(self.folder, parts)
         inside = importer.is_relative_to(self.folder)
         if inside and beside and beside != importer and self.is_file(beside):
             return beside
-        for base in self.search:
-            top = self.at(base, parts[:1])
-            if top and top != importer and self.source_of(top) and (found := self.at(base, parts)):
-                return found
         if self.is_library(parts):
             return None
         for base in (*self._near(importer), *self.search, *self._subfolders):

@@ -264,3 +264,22 @@ def test_reading_a_split_that_was_left_out_names_the_flag(root):
     assert not run(eval_splits="all", overwrite=True).warnings
     submission(root / "entries/mine", "idle", added.format(".get('test/loss')"), "submission.py")
     assert "needs --eval-splits all" in run(overwrite=True).warnings[0]
+
+
+def test_data_under_a_computed_name_is_stored_and_an_edit_to_it_is_noticed(root):
+    write(root, {"settings/digits.txt": "1"})
+    reading = 'lambda w, *_: note(open(f"settings/{w.facts.name}.txt").read())'
+    path = submission(root, "idle", f'before("init_optimizer_state")({reading})')
+    interrupted(run(submission=path), after_step=1)
+    write(root, {"settings/digits.txt": "2"})
+    with pytest.raises(UsageError, match=r"has changed \(settings/digits.txt"):
+        run(submission=path, resume=True)
+    run(submission=path, stored_code=True)
+    assert notes(path) == ["1", "1"]
+
+
+def test_the_roots_module_wins_over_a_sibling_of_its_name(root):
+    write(root, {"helper.py": "WHOSE = 'root'", "entries/helper.py": "WHOSE = 'sibling'"})
+    path = submission(root / "entries", "idle", "import helper\nnote(helper.WHOSE)")
+    run(submission=path)
+    assert notes(path) == ["root"]
