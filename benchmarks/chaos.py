@@ -9,6 +9,7 @@ import collections
 import contextlib
 import csv
 import json
+import math
 import os
 import random
 import subprocess
@@ -24,13 +25,16 @@ from local_s3 import LocalS3
 from algoray.algorithms.starter import write_starter
 from algoray.runner.system import storage
 
-# Steps are slow while the file exists, so that the sweep outlasts the faults.
+# Steps are slow while the file exists, so that the sweep outlasts the faults. Each
+# step also touches it.
 SLOWING = """
-import os, time
+import contextlib, os, time
 _draw = data_selection
 
 def data_selection(*arguments):
-    time.sleep(0.1 * os.path.exists(os.environ["CHAOS_SLOW"]))
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(os.environ["CHAOS_SLOW"])
+        time.sleep(0.1)
     return _draw(*arguments)
 """
 # An edit that would show in the weights, if it ever ran.
@@ -134,11 +138,15 @@ def disturb(sweep: Sweep, options: Any, s3: LocalS3 | None) -> collections.Count
     driver = sweep.start()
     while struck.total() < options.faults:
         (fault,) = rng.choices(list(weights), list(weights.values()))
-        due = time.monotonic() + rng.uniform(0, options.gap)
+        # Starting up takes most of the time, and is the less interesting part to disturb.
+        in_training, delay_s, since = rng.random() < 0.7, rng.uniform(0, options.gap), time.time()
+        due = math.inf
         while True:
             if driver.poll() == 0:
                 sys.exit("The sweep ended before the faults did. Raise --steps.")
             driver = driver if driver.poll() is None else sweep.start()
+            if not in_training or Path(os.environ["CHAOS_SLOW"]).stat().st_mtime > since + 0.5:
+                due = min(due, time.monotonic() + delay_s)
             with contextlib.suppress(psutil.Error):
                 if time.monotonic() > due and sweep.strike(fault, rng, s3):
                     break
@@ -151,8 +159,8 @@ def disturb(sweep: Sweep, options: Any, s3: LocalS3 | None) -> collections.Count
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", "--kills", type=int, default=20)
-    parser.add_argument("--gap", type=float, default=25.0, help="most seconds between two faults")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--gap", type=float, default=3.0, help="most seconds before a fault")
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--framework", choices=["jax", "pytorch"], default="pytorch")
     parser.add_argument(

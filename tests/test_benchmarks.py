@@ -37,11 +37,11 @@ def test_overhead_compares_both_frameworks_on_one_worker_and_two():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--framework pytorch --faults 14 --seed 0",
-        "--framework jax --faults 10 --seed 1 --bucket",
-        "--framework pytorch --faults 26 --seed 2 --in-process --gap 8",
-        "--framework jax --faults 26 --seed 3 --in-process --gap 8",
-        "--framework pytorch --faults 24 --seed 4 --in-process --gap 10 --bucket",
+        "--framework pytorch --faults 8 --seed 0",
+        "--framework jax --faults 6 --seed 1 --bucket",
+        "--framework pytorch --faults 32 --seed 2 --in-process",
+        "--framework jax --faults 32 --seed 3 --in-process",
+        "--framework pytorch --faults 22 --seed 4 --in-process --bucket",
     ],
 )
 def test_a_hundred_faults_lose_no_trial_and_no_row(flags):
