@@ -25,8 +25,9 @@ from algoray.runner.system.machine import local_cpus
 
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
 _LONGEST_FOLDER = 30
-# Train would look for a dashboard for 12 s at the end of each trial; this is no URL to try.
-_NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "off://"}
+# Train would look for a dashboard for 12 s at the end of each trial. Ray takes this scheme
+# for a module's name, and gives up before it tries any network.
+_NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "no-dashboard://here"}
 # Ray Train reads these in the process that calls `fit()`.
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.5,
@@ -148,7 +149,7 @@ def private_ray(log: Path | None = None, **resources: Any) -> Iterator[None]:
     folder = Path(tempfile.mkdtemp(prefix="ray", dir=None if roomy else "/tmp"))
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.enter_context(environment(private_settings()))
+        stack.enter_context(environment(private_settings() | _around_proxies()))
         stack.enter_context(_prepared(log))
         from algoray.cluster.internals import kept_local
 
@@ -190,6 +191,16 @@ def _deaf_to_termination() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _around_proxies() -> dict[str, str]:
+    """Return the variables that keep Ray's own loopback traffic from a site's web proxy."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy") for name in os.environ):
+        return {}
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return dict.fromkeys(
+        ("no_proxy", "NO_PROXY"), ",".join(filter(None, [direct, "127.0.0.1,localhost"]))
+    )
 
 
 def _on_path(folder: str) -> str:

@@ -17,7 +17,8 @@ set -euo pipefail
 
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off RAY_worker_niceness=0
 # There is no dashboard, which Ray Train would otherwise look for after each trial.
-export RAY_API_SERVER_ADDRESS=off://
+export RAY_API_SERVER_ADDRESS=no-dashboard://here
+export no_proxy=${no_proxy:+$no_proxy,}127.0.0.1,localhost
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from algoray.cluster import connection
 from algoray.cluster.connection import private_ray
 from algoray.runner.errors import UsageError
 from algoray.runner.records.result import Result
@@ -48,14 +51,23 @@ def assert_gone(processes):
 
 @pytest.mark.slow
 def test_digits_reaches_its_target_on_two_workers_that_inherit_the_environment(tmp_path):
+    listener = socket.create_server(("127.0.0.1", 0))
+    proxy = f"http://127.0.0.1:{listener.getsockname()[1]}"
     path = submission(
         tmp_path, "jax", 'print("hello"); note([os.environ["MINE"], os.environ["HOME"]])'
     )
     done = algoray(
         *f"run digits --workers 2 --device cpu --submission {path} --json".split(),
         cwd=tmp_path,
-        env={**os.environ, "MINE": "yes"},
+        env={
+            **os.environ,
+            "MINE": "yes",
+            "no_proxy": "",
+            "http_proxy": proxy,
+            "https_proxy": proxy,
+        },
     )
+    assert not select.select([listener], [], [], 0)[0], "loopback traffic went to the proxy"
     result = json.loads(done.stdout)
     assert (result["status"], result["hardware"]["devices"]) == ("reached", ["cpu", "cpu"])
     assert notes(path, 1) == [["yes", str(Path.home())]]
@@ -168,3 +180,13 @@ def test_another_minor_version_of_ray_runs_a_sweep(version, tmp_path):
     done = algoray(*flags.split(), cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     (trial,) = json.loads(done.stdout)["trials"]
     assert trial["steps"] == 5 and trial["versions"]["ray"].startswith(version)
+
+
+def test_the_address_that_stands_for_no_dashboard_is_never_contacted(monkeypatch):
+    from ray.util import state
+
+    for name, value in connection._NO_DASHBOARD.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_: pytest.fail("a name was looked up"))
+    with pytest.raises(RuntimeError, match="does not exist"):
+        state.get_actor("0" * 32)

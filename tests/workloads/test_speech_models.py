@@ -92,7 +92,10 @@ class TinySpeech(Tiny):
 def test_speech_is_the_official_model(name, framework, monkeypatch):
     plain = functools.partial(algoray.load_workload, use_specaug=False)
     monkeypatch.setattr(algoray, "load_workload", plain)
-    check_parity(name, framework)
+    # The figures are without dropout, which no rate turns off in the official JAX DeepSpeech.
+    check_parity(
+        name, framework, faults="fix" if "deepspeech" in name and framework == "jax" else "keep"
+    )
 
 
 @both
