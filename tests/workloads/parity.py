@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+import algoray
 from algoray.runner.spec import ForwardPassMode
-from algoray.workloads.registry import build_workload, find_facts
 
 FIGURES = Path(__file__).parent / "figures"
 FRAMEWORKS = ("jax", "pytorch")
@@ -158,11 +158,11 @@ def assert_initialised_alike(name, values, entry):
     assert abs(values.std(dtype="f8") - std) <= 5 * std / math.sqrt(size) + rounding, name
 
 
-def check_parity(name, framework, *, adapt_batch=lambda batch: batch, outputs=True, faults="keep"):
+def check_parity(name, framework, *, adapt_batch=lambda batch: batch, outputs=True, workload=None):
     """Assert names, shapes, types, initial statistics, logits, losses and gradient norms."""
     figures = json.loads((FIGURES / f"{name}.{framework}.json").read_text())
     arrays = np.load(FIGURES / f"{name}.{framework}.npz")
-    workload = build_workload(find_facts(name, official_faults=faults), framework)
+    workload = workload or algoray.load_workload(name, framework)
     model = (JaxModel if framework == "jax" else TorchModel)(workload)
 
     values = model.values()

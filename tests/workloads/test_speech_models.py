@@ -1,5 +1,6 @@
 import functools
 import importlib
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -89,13 +90,12 @@ class TinySpeech(Tiny):
         *(pytest.param(name, marks=pytest.mark.release) for name in VARIANTS),
     ],
 )
-def test_speech_is_the_official_model(name, framework, monkeypatch):
-    plain = functools.partial(algoray.load_workload, use_specaug=False)
-    monkeypatch.setattr(algoray, "load_workload", plain)
-    # The figures are without dropout, which no rate turns off in the official JAX DeepSpeech.
-    check_parity(
-        name, framework, faults="fix" if "deepspeech" in name and framework == "jax" else "keep"
-    )
+def test_speech_is_the_official_model(name, framework):
+    workload = algoray.load_workload(name, framework, use_specaug=False)
+    if "deepspeech" in name and framework == "jax":
+        # The figures are without dropout, which no rate turns off in the official model.
+        workload = build_workload(replace(workload.facts, official_faults="fix"), framework)
+    check_parity(name, framework, workload=workload)
 
 
 @both
