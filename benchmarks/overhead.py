@@ -81,7 +81,8 @@ def main() -> None:
                 steps = options.steps if workers == 1 else max(options.steps // 10, 2)
                 figures |= compare(framework, workers, steps, options.rounds)
             # A submission that only draws a batch leaves nothing on the clock but us.
-            figures[f"{framework}_runner_us"] = 1e6 * ours_s(framework, 1, options.steps, idle)
+            idle_s = (ours_s(framework, 1, 3 * options.steps, idle) for _ in range(options.rounds))
+            figures[f"{framework}_runner_us"] = 1e6 * statistics.median(idle_s)
     table = "\n".join(f"{name:<32}{value:10.3f}" for name, value in figures.items())
     print(json.dumps(figures, indent=2) if options.json else table)
 

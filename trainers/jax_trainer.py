@@ -43,11 +43,8 @@ class Trainer:
 
         self._layout = jax_mesh.by_local_device() if self._pmap else jax_mesh.by_batch()
         finish = finish_per_device if self._pmap else workload.finish_batch
-        self._finish = jax.jit(
-            lambda batches: list(map(finish, batches)),
-            in_shardings=self._layout,
-            out_shardings=self._layout,
-        )
+        self._finish_each = lambda batches: list(map(finish, batches))
+        self._finish: Any = None
         self._predict = jax.jit(predict, out_shardings=jax_mesh.by_batch())
 
     def note_model(self, params: Any) -> None:
@@ -68,8 +65,19 @@ class Trainer:
                 if self._pmap
                 else jax.tree.map(_join_rows, batches)
             )
+        self._finish = self._finish or self._compile_finish(batches)
         placed: list[Batch] = self._finish(batches)
         return placed
+
+    def _compile_finish(self, batches: list[Batch]) -> Any:
+        # A batch that keeps its form needs no second copy; JAX warns of other donations.
+        before, after = (jax.eval_shape(change, batches) for change in (list, self._finish_each))
+        return jax.jit(
+            self._finish_each,
+            in_shardings=self._layout,
+            out_shardings=self._layout,
+            donate_argnums=(0,) * (before == after),
+        )
 
     def mark(self, state: State) -> Callable[[], Any] | None:
         leaf = state.params

@@ -1,5 +1,6 @@
 """The benchmark's random keys for PyTorch, which are built on NumPy's legacy generator."""
 
+import random
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -41,17 +42,29 @@ class NumpyKeys:
         trial = split(PRNGKey(seed))[0] if ruleset == "external" else PRNGKey(seed)
         _, self.optimizer_init, self.model_init, loop = split(trial, 4)
         self._folded = int(fold_in(loop, 0)[0])  # This half is the same at every step.
-        self._generator = np.random.RandomState(0)
+        self._twister = random.Random()
         self._first = -1
 
     def _keys(self, step: int) -> Any:
         # Between two steps the generator's code and state leave the cache, which triples its time.
         if (first := step - step % _MADE_AT_ONCE) != self._first:
-            self._first, self._made = first, []
-            for number in range(first, first + _MADE_AT_ONCE):
-                self._generator.seed([self._folded, number])
-                self._made.append(self._generator.randint(0, _MODULUS, (3, 2), np.uint32))
+            self._first, self._made = first, self._of_steps(range(first, first + _MADE_AT_ONCE))
         return self._made[step - first]
+
+    def _of_steps(self, steps: range) -> NDArray[np.uint32]:
+        """Return `split([folded, step], 3)` for each step.
+
+        Python's generator is the same Mersenne Twister, and takes a third of NumPy's time.
+        """
+        drawn = bytearray()
+        for step in steps:
+            self._twister.seed(step << 32 | self._folded)
+            drawn += self._twister.randbytes(3 * 2 * 4)
+        keys = np.frombuffer(drawn, "<u4").reshape(-1, 3, 2) & np.uint32(_MODULUS)
+        # Python drops a seed's high word if that is 0, and NumPy draws again at the modulus.
+        for row in np.flatnonzero((np.array(steps) == 0) | (keys == _MODULUS).any((1, 2))):
+            keys[row] = split([self._folded, steps[row]], 3)
+        return keys
 
     def for_step(self, step: int) -> Sequence[Any]:
         keys = self._keys(step)
