@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_source(parser)
     parser.add_argument("--images", type=int, default=2_300)
-    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--batch-size", type=int, default=256, help="one GPU's share")
     parser.add_argument("--seconds", type=float, default=3.0, help="the length of one timing")
     parser.add_argument("--rounds", type=int, default=5)
     cores = local_cpus()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import struct
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from algoray.trials.worker.loaders import TRIES_PER_BATCH, BatchMaker, Fetch, di
 
 _START_S = 600.0
 _STOP_S = 10.0
+# Ray Data looks at its tasks every 0.1 s. By default each block then waits for a second look.
+_PROMPTLY = {"RAY_DATA_METADATA_PREFETCH_ON_THREAD": "0"}
 
 
 def _as_block(made: Batch | AlgorayError) -> pa.Table:
@@ -34,11 +37,17 @@ def _as_block(made: Batch | AlgorayError) -> pa.Table:
     return pa.table(cells)
 
 
+def _content(cell: pa.Array) -> memoryview:
+    # Arrow copies a cell that is read as a scalar.
+    _, ends, content = cell.buffers()
+    start, end = struct.unpack_from("=2q", ends, 8 * cell.offset)
+    return memoryview(content or b"")[start:end].toreadonly()
+
+
 def _from_block(block: pa.Table) -> Batch | AlgorayError:
-    # Copied, since the object store's memory is read-only and submissions may change a batch.
-    outline, *buffers = (
-        bytearray(cell[0].as_buffer()) for cell in block.columns if cell[0].is_valid
-    )
+    """Return the batch as read-only views of the object store; placing it makes the one copy."""
+    cells = (column.chunk(0) for column in block.columns if not column.null_count)
+    outline, *buffers = map(_content, cells)
     made: Batch | AlgorayError = pickle.loads(outline, buffers=buffers)
     return made
 
@@ -178,7 +187,8 @@ def on_ray_data(maker: BatchMaker, count: int) -> Iterator[Fetch]:
         {"num_cpus": 1, "scheduling_strategy": "SPREAD"} if maker.anywhere and spare else on_node()
     )
     calls = run_ahead(count) + count + 2
-    stream: Any = ray.remote(_Stream).options(**on_node(), max_concurrency=calls).remote()
+    options = {**on_node(), "max_concurrency": calls, "runtime_env": {"env_vars": _PROMPTLY}}
+    stream: Any = ray.remote(_Stream).options(**options).remote()
 
     def fetch(index: int) -> Batch | AlgorayError:
         try:

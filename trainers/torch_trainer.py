@@ -70,7 +70,9 @@ class Trainer:
 
     def _to_gpu(self, array: np.ndarray) -> torch.Tensor:
         """Copy from pinned memory on a stream of its own, beside the steps that are running."""
-        pinned = _tensor(array).pin_memory()
+        dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+        pinned = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+        pinned.numpy()[...] = array  # It may be read-only, of which PyTorch makes no view.
         with torch.cuda.stream(self._copies):
             tensor = pinned.to(torch_mesh.device(), non_blocking=True)
         # Or the allocator could reuse the memory while the step still reads it.

@@ -80,7 +80,7 @@ def check_order_and_run_ahead(folder, pool, pause_s=0.3):
         assert diary.begun() == allowed
         eventually(lambda: len(diary.processes()) == 3)
     for index, batch in enumerate(drawn, 7):
-        assert (batch["rows"] == index).all() and batch["rows"].flags.writeable
+        assert (batch["rows"] == index).all()
         assert np.array_equal(batch["_pair"].strided, batch["rows"][:, ::7])
         assert batch["_pair"].empty.shape == (0, 3) and batch["weights"] is None
     return diary
