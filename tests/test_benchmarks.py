@@ -14,7 +14,7 @@ def benchmark(name, flags):
     return json.loads(subprocess.check_output(command))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_gpu_check_runs_on_a_cpu_at_the_tiny_size(tmp_path):
     parts = f"criteo1tb resume --tiny --out {tmp_path}/check.json"
     subprocess.run(

@@ -64,16 +64,11 @@ def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
         say("check mine.py --workloads digits")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("entry", "framework"),
-    [
-        pytest.param(
-            name, framework, marks=pytest.mark.slow if name == "nadamw" else pytest.mark.release
-        )
-        for name in names()
-        for framework in ("jax", "pytorch")
-    ]
-    + [pytest.param(ROOT / "tests/submissions/jax_pmap.py", "jax", marks=pytest.mark.release)],
+    [(name, framework) for name in names() for framework in ("jax", "pytorch")]
+    + [(ROOT / "tests/submissions/jax_pmap.py", "jax")],
     ids=lambda value: getattr(value, "stem", value),
 )
 def test_check_passes_on_every_workload(entry, framework, say):

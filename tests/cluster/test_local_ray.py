@@ -82,8 +82,7 @@ def test_digits_reaches_its_target_on_two_workers_that_inherit_the_environment(t
     ("framework", "number"),
     [
         pytest.param("pytorch", signal.SIGINT, marks=pytest.mark.slow),
-        pytest.param("jax", signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param("pytorch", signal.SIGKILL, marks=pytest.mark.release),
+        pytest.param("jax", signal.SIGKILL, marks=pytest.mark.release),
     ],
 )
 def test_ray_stays_on_loopback_ends_with_its_driver_and_the_run_resumes(

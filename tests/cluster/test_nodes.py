@@ -17,16 +17,6 @@ STEPS = "--seed 1 --max-steps 20 --no-stop-at-target --budget 3600"
 WAITING = "while not (NOTES / 'harmed').exists(): time.sleep(0.1)"
 
 
-def slow_in(framework):
-    marks = {
-        name: pytest.mark.slow if name == framework else pytest.mark.release
-        for name in ("jax", "pytorch")
-    }
-    return pytest.mark.parametrize(
-        "framework", [pytest.param(n, marks=m) for n, m in marks.items()]
-    )
-
-
 @pytest.fixture(scope="module")
 def nodes():
     with pytest.MonkeyPatch.context() as patch:
@@ -65,7 +55,10 @@ def wait_for(path, job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("framework", "shard"), [("jax", "full"), ("pytorch", "none")])
+@pytest.mark.parametrize(
+    ("framework", "shard"),
+    [("jax", "full"), pytest.param("pytorch", "none", marks=pytest.mark.release)],
+)
 def test_two_nodes_match_one_with_a_submission_of_several_files(
     framework, shard, nodes, home, tmp_path
 ):
@@ -137,7 +130,7 @@ def test_tiny_imagenet_is_prepared_on_the_cluster_and_loaded_on_another_node_thr
     assert (result.weights_digest, result.preemption_count) == (alone.weights_digest, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_sweep_from_a_bare_checkout_spreads_over_the_nodes(nodes, tmp_path):
     listed = subprocess.check_output(
         ["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True
@@ -164,7 +157,7 @@ def test_a_sweep_from_a_bare_checkout_spreads_over_the_nodes(nodes, tmp_path):
     assert placed == [[address(2)] * 2, [address(3)] * 2]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_nothing_is_left_after_ray_job_stop(nodes, home, tmp_path):
     path = submission(tmp_path, "pytorch", fault("time.sleep(600)", 3))
     job = nodes.submit(
@@ -206,7 +199,8 @@ def harmed(nodes, home, tmp_path, framework, layout, harm):
     return node, result
 
 
-@slow_in("jax")
+@pytest.mark.release
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
 def test_a_link_cut_and_restored(framework, nodes, home, tmp_path):
     def cut(node):
         nodes.link(node, "nomaster")
@@ -216,7 +210,8 @@ def test_a_link_cut_and_restored(framework, nodes, home, tmp_path):
     harmed(nodes, home, tmp_path, framework, "--nodes 2", cut)
 
 
-@slow_in("pytorch")
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", [pytest.param("jax", marks=pytest.mark.release), "pytorch"])
 def test_a_whole_node_killed(framework, nodes, home, tmp_path):
     node, result = harmed(nodes, home, tmp_path, framework, "--workers 2", nodes.kill)
     nodes.start(node, 2)

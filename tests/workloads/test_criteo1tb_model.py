@@ -56,7 +56,7 @@ def test_batches_have_the_official_form_and_smoothing_is_ignored(framework):
     assert plain["n_valid_examples"] == 8
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @quick
 def test_tiny_criteo1tb_overfits(framework):
     before, after = Tiny("criteo1tb", framework).overfit(32, steps=150, learning_rate=0.01)

@@ -63,7 +63,7 @@ def test_odd_sizes_come_back_whole(framework):
     assert tuple(tiny.logits(tiny.params, batch, "EVAL").shape) == (1, 15, 18)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_tiny_fastmri_overfits(framework):
     before, after = Tiny("fastmri", framework).overfit(2, steps=400, learning_rate=0.005)
     assert before["ssim"] < 0.5

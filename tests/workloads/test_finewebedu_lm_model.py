@@ -77,7 +77,7 @@ def test_bf16_is_near_float32(framework):
 
 
 @in_both
-@pytest.mark.slow
+@pytest.mark.release
 @quick
 def test_tiny_finewebedu_lm_overfits(framework):
     before, after = Tiny("finewebedu_lm", framework).overfit(4, steps=100, learning_rate=0.01)

@@ -137,7 +137,7 @@ def test_dropout_follows_each_call(framework):
 
 
 @in_both
-@pytest.mark.slow
+@pytest.mark.release
 @quick
 def test_tiny_ogbg_overfits(framework):
     before, after = Tiny("ogbg", framework).overfit(16, steps=120, learning_rate=0.01)

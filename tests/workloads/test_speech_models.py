@@ -222,7 +222,7 @@ def test_a_submission_may_autocast(name):
 
 
 @both
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", BASES)
 @quick
 def test_tiny_models_overfit_and_score_alike_in_any_batches(name, framework):

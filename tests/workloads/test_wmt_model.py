@@ -190,7 +190,7 @@ def test_bf16_stays_near_float32(framework):
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_tiny_wmt_overfits_and_scores_alike_in_any_batches(framework):
     tiny = Tiny("wmt", framework)
     before, after = tiny.overfit(8, steps=150, learning_rate=0.01)
