@@ -11,6 +11,9 @@ from algoray.runner.system.peers import Peers
 Mark = Callable[[], Any]
 # An ordinary step waits only for work and messages that are this many steps old.
 LAG = 2
+# Marks would cost steps that are quicker than this a tenth of their time, so they get fewer.
+_QUICK_STEP_S = 2e-3
+_QUICK_STRIDE = 8
 # A rank whose submission ended training waits this long for the others to do the same.
 PATIENCE_S = 600.0
 
@@ -21,7 +24,10 @@ class Pacer:
     def __init__(self, peers: Peers, glance: Callable[[], float]) -> None:
         self._peers = peers
         self._glance = glance
-        self._marks: deque[Mark] = deque()
+        self._marks: deque[tuple[int, Mark]] = deque()
+        # The last step that was waited for, and the clock then.
+        self._done: tuple[int, float] | None = None
+        self._quick = False
         self._steps = 0
         self._sent: deque[tuple[bool, float, float]] = deque()
         self._readings: deque[float] = deque(maxlen=3)
@@ -33,11 +39,11 @@ class Pacer:
         """Say whether to halt after this step; `mark()` gives what waits until it is done."""
         self._steps += 1
         # A mark has a cost. Alone, a rank is within four steps with one in every `LAG`.
-        stride = LAG if self._peers.workers == 1 else 1
+        stride = 1 if self._peers.workers > 1 else _QUICK_STRIDE if self._quick else LAG
         if self._steps % stride == 0 and (wait := mark()):
-            self._marks.append(wait)
-            if len(self._marks) > LAG // stride:
-                self._marks.popleft()()
+            self._marks.append((self._steps, wait))
+            if len(self._marks) > max(LAG // stride, 1):
+                self._wait_for_oldest(deadline_s)
         clock_s = self._glance()
         if self._peers.workers == 1:
             self.agreed = clock_s, time.time()
@@ -56,6 +62,15 @@ class Pacer:
         halt, clock_s, unix_s = mine if self._peers.leads else theirs[0]
         self.agreed = clock_s, unix_s
         return halt
+
+    def _wait_for_oldest(self, deadline_s: float) -> None:
+        step, wait = self._marks.popleft()
+        wait()
+        clock_s = self._glance()
+        earlier_step, earlier_s = self._done or (step, clock_s)
+        far = deadline_s - clock_s > 4 * _QUICK_STRIDE * _QUICK_STEP_S
+        self._quick = far and clock_s - earlier_s < (step - earlier_step) * _QUICK_STEP_S
+        self._done = step, clock_s
 
     def _step_s(self, clock_s: float) -> float:
         """Return a low estimate of a step's time.
@@ -78,7 +93,7 @@ class Pacer:
         steps = self._peers.skip_to(lambda message: isinstance(message, int), timeout_s)
         if any(other != step for other in steps):
             raise _disagreement()
-        self._urged, self._steps = False, 0
+        self._urged, self._steps, self._done, self._quick = False, 0, None, False
         for queue in (self._marks, self._sent, self._readings):
             queue.clear()
 

@@ -250,3 +250,12 @@ def test_a_pruned_trial_that_is_taken_up_again_ends_like_an_unpruned_one(bound_s
     assert pruned.ending == "pruned"
     resumed = World(prepare_s=0.25, steps=pruned.step).run(schedule, progress=pruned)
     assert column(resumed, "score") == column(World(prepare_s=0.25).run(schedule), "score")
+
+
+@pytest.mark.parametrize("device_s", [1e-4, 7e-4, 1.9e-3])
+def test_very_quick_steps_are_marked_less_often_and_evaluated_as_promptly(device_s):
+    world = World(host_s=5e-5, device_s=device_s)
+    rows = world.run(replace(SCHEDULE, budget_s=3, eval_period_s=0.7)).evaluations
+    gaps = [later["score"] - earlier["score"] for earlier, later in pairwise(rows)]
+    assert len(gaps) == 4 and all(0.7 <= gap <= 0.7 + 4.5 * device_s for gap in gaps)
+    assert len(world.lags) < world.steps / 4
