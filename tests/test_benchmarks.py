@@ -46,5 +46,6 @@ def test_overhead_compares_both_frameworks_on_one_worker_and_two():
 )
 def test_a_hundred_faults_lose_no_trial_and_no_row(flags):
     figures = benchmark("chaos", flags)
+    print(figures)
     assert (figures["trials_lost"], figures["rows_lost_or_doubled"]) == (0, 0)
     assert figures["preemptions"] > 0
