@@ -227,13 +227,16 @@ class _ByStudy(_Unsaved, FIFOScheduler):
 class _Ticker(_Unsaved, tune.Callback):
     def __init__(self, trials: _Trials) -> None:
         self._trials = trials
+        self._started: set[str] = set()
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         self._trials.tick()
 
-    def on_trial_restore(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._trials.scheduler.tick()
-        self._trials.hand_over(self._trials.by_id[trial.trial_id])
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if trial.trial_id in self._started:  # It was paused, and is wanted again.
+            self._trials.scheduler.tick()
+            self._trials.hand_over(self._trials.by_id[trial.trial_id])
+        self._started.add(trial.trial_id)
 
 
 def tune_all(

@@ -112,18 +112,21 @@ def test_a_step_that_hangs_past_the_budget_is_given_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["median", *(pytest.param(n, marks=pytest.mark.release) for n in ("asha", "pausing"))]
+    "name", ["median", "pausing", pytest.param("asha", marks=pytest.mark.release)]
 )
 def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name, tmp_path):
     from ray import tune
+
+    class PausesOnce(tune.schedulers.FIFOScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            pauses = trial.config["trial"] == 1 and result["training_iteration"] == 3
+            return self.PAUSE if pauses else self.CONTINUE
 
     rules = {"time_attr": "score", "grace_period": 0.5, "min_samples_required": 1}
     scheduler = {
         "asha": "asha",
         "median": tune.schedulers.MedianStoppingRule(**rules),
-        "pausing": tune.schedulers.HyperBandScheduler(
-            max_t=6, reduction_factor=2, stop_last_trials=False
-        ),
+        "pausing": PausesOnce(),
     }[name]
     # Schedulers compare metrics, so the slow point must look worse while neither has arrived.
     added = SCRIPTED.replace(
@@ -143,7 +146,10 @@ def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name,
     )
     best, laggard = found.trials
     if name == "pausing":
-        assert best.preemption_count >= 1 and {best.status, laggard.status} <= {"missed", "pruned"}
+        assert [(t.preemption_count, t.ended_by) for t in found.trials] == [
+            (1, "budget"),
+            (0, "budget"),
+        ]
     else:
         assert [(t.config["hparams"]["steps"], t.ended_by) for t in found.trials] == [
             (1, "budget"),
