@@ -60,7 +60,7 @@ class NumpyKeys:
         for step in steps:
             self._twister.seed(step << 32 | self._folded)
             drawn += self._twister.randbytes(3 * 2 * 4)
-        keys = np.frombuffer(drawn, "<u4").reshape(-1, 3, 2) & np.uint32(_MODULUS)
+        keys: NDArray[np.uint32] = np.frombuffer(drawn, "<u4").reshape(-1, 3, 2) & _MODULUS
         # Python drops a seed's high word if that is 0, and NumPy draws again at the modulus.
         for row in np.flatnonzero((np.array(steps) == 0) | (keys == _MODULUS).any((1, 2))):
             keys[row] = split([self._folded, steps[row]], 3)
