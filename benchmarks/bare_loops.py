@@ -15,12 +15,12 @@ RATE, FRESH1, BETA2, DECAY = 0.0017486387539278373, 0.06733926164, 0.99551596897
 WARMUP = int(0.02 * STEP_HINT)
 
 
-def batches(rank: int, workers: int) -> list[tuple[Any, Any]]:
+def batches(count: int, rank: int, workers: int) -> list[tuple[Any, Any]]:
     from algoray.datasets.mnist import Mnist
     from algoray.runner.data import Share
 
     source = Mnist().synthetic()
-    made = (source.train_batch(0, index, Share(BATCH, rank, workers)) for index in range(512))
+    made = (source.train_batch(0, index, Share(BATCH, rank, workers)) for index in range(count))
     return [(batch["inputs"].reshape(-1, 784), batch["targets"]) for batch in made]
 
 
@@ -71,7 +71,7 @@ def in_jax(steps: int, rank: int, workers: int, port: int) -> float:
     first = [rng.normal(0, n**-0.5, (n, k)) for n, k in ((784, 128), (128, 10))]
     weights = [np.float32(w) for w in (first[0], np.zeros(128), first[1], np.zeros(10))]
     state = jax.jit(lambda ws: [(w, 0 * w, 0 * w) for w in ws], out_shardings=same)(weights)
-    data, start = batches(rank, workers), 0.0
+    data, start = batches(512, rank, workers), 0.0
     for index in range(steps):
         x, y = data[index % len(data)]
         if workers > 1:
@@ -89,8 +89,12 @@ def in_pytorch(steps: int, rank: int, workers: int, port: int) -> float:
     import torch.distributed as dist
     from torch import nn
 
+    from algoray.trainers.numpy_keys import NumpyKeys
+
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    # A CPU takes up to 30 times as long over the square root of a zero or a denormal, so a step's
+    # time depends on what has been learnt. Hence the run's own first weights, and all its batches.
+    torch.manual_seed(int(NumpyKeys(0, "self").model_init[0]))
     model: Any = nn.Sequential(nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10))
     if workers > 1:
         import socket
@@ -101,10 +105,11 @@ def in_pytorch(steps: int, rank: int, workers: int, port: int) -> float:
         model = nn.parallel.DistributedDataParallel(model)
     w = list(model.parameters())
     m, v = ([torch.zeros_like(each) for each in w] for _ in range(2))
-    data = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in batches(rank, workers)]
+    made = batches(steps, rank, workers)
+    data = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in made]
     mask, start = torch.ones(BATCH // workers, dtype=torch.bool), 0.0
     for index in range(steps):
-        x, y = data[index % len(data)]
+        x, y = data[index]
         # The benchmark's loss: masked, summed, and divided by the count over all ranks.
         summed = (nn.functional.cross_entropy(model(x), y, reduction="none") * mask).sum()
         count = mask.sum()
