@@ -1,5 +1,6 @@
 """`algoray new`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Literal
@@ -63,5 +64,12 @@ def _from_optimizer(target: Path, text: str, asked: Framework | None) -> list[Pa
         raise UsageError(f"It is unclear which framework {text} is for. Add --framework.")
     if source.framework not in (None, framework):
         raise UsageError(f"{text} is written for {source.framework}. Leave --framework out.")
-    code = source.bundle.code[source.bundle.entry] if source.bundle else None
-    return starter.write_from_optimizer(target, framework, reference, code)
+    if not (bundle := source.bundle):
+        return starter.write_from_optimizer(target, framework, reference, None)
+    written = starter.write_from_optimizer(target, framework, reference, bundle.code[bundle.entry])
+    if imported := sorted(os.path.relpath(path) for path in bundle.code if path != bundle.entry):
+        print(
+            f"Not copied, though {reference.home} imports them: {', '.join(imported)}. "
+            "Keep them in the folder from which you run the submission, or paste them into it."
+        )
+    return written

@@ -10,6 +10,7 @@ import algoray
 from algoray.algorithms.optimizer import optimizer_arguments
 from algoray.cli.new import new
 from tests.launch import interrupted, steps, train
+from tests.submitting import write
 
 OWN = {
     "pytorch": """
@@ -122,6 +123,13 @@ def test_a_written_out_optimizer_takes_its_defaults_under_self_tuning(tmp_path):
     scope["DEFAULTS"] |= {"learning_rate": 0.25, "weight_decay": 0.5}
     made = scope["make_optimizer"](None, [torch.zeros(1)])
     assert (made.defaults["lr"], made.defaults["weight_decay"]) == (0.25, 0.5)
+
+
+def test_writing_an_optimizer_out_names_the_files_that_stay_behind(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"ideas/mine.py": "import rates" + OWN["pytorch"], "ideas/rates.py": "A = 1"})
+    new(Path("written"), from_optimizer="ideas/mine.py:Mine")
+    assert "imports them: ideas/rates.py." in capsys.readouterr().out
 
 
 def test_an_optimizer_that_hides_its_rate_from_the_schedule_is_explained(tmp_path):

@@ -1,6 +1,7 @@
 """Results and data in a bucket, against an S3 server on loopback."""
 
 import json
+import re
 import select
 import socket
 import socketserver
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.records.result import Result
@@ -73,6 +75,24 @@ def test_a_sharded_trial_in_a_bucket_restarts_to_the_same_weights(
     assert "digits" in json.loads(capsys.readouterr().out)["times"]["mine"]
     with pytest.raises(UsageError, match="--overwrite"):
         train("digits", framework, out, 2, **options)
+
+
+LOGS_ITS_STEPS = """
+import logging
+
+@before("update_params")
+def _(global_step, **_):
+    logging.info("at step %d", global_step)
+"""
+
+
+def test_a_resume_in_this_process_adds_to_the_log_in_a_bucket(bucket, tmp_path):
+    path = submission(tmp_path, "idle", LOGS_ITS_STEPS)
+    options = {"out": storage.join(bucket, "logged"), "in_process": True, "resume": True}
+    for count in (2, 4):
+        result = algoray.run("digits", "pytorch", path, quiet=True, **options, **steps(count))
+    with storage.opened(result.folder) as store:
+        assert re.findall(r"at step (\d)", store.read("worker_0.log").decode()) == list("0123")
 
 
 def test_prepared_data_is_trained_on_from_a_bucket(bucket, tmp_path, capsys, write_idx):

@@ -87,7 +87,9 @@ class UserCode:
         store = self._store
         with writing(store.location):
             if self._lines:
-                with (store.path / "worker_0.log").open("a", errors="replace") as log:
+                if not (path := store.path / "worker_0.log").exists():
+                    store.pull(path.name)  # A bucket may hold an earlier attempt's lines.
+                with path.open("a", errors="replace") as log:
                     log.writelines(self._lines)
                 self._lines.clear()
             outputs = project.outputs() if self._begun else {}
