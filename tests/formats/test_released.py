@@ -13,37 +13,44 @@ from algoray.runner.errors import UsageError
 from algoray.scoring.scoreboard import score_folder
 from tests.launch import interrupted, train
 
-SAMPLES = Path(__file__).parent / "v1"
+SAMPLES = Path(__file__).parent
 
 
 @pytest.fixture
 def v1(tmp_path):
-    return shutil.copytree(SAMPLES, tmp_path / "v1")
+    return shutil.copytree(SAMPLES / "v1", tmp_path / "v1")
+
+
+@pytest.fixture(params=["v1", "v2"])
+def release(request, tmp_path):
+    return shutil.copytree(SAMPLES / request.param, tmp_path / request.param)
 
 
 @pytest.mark.parametrize("framework", ["jax", "pytorch"])
 @pytest.mark.parametrize("shard", ["none", "full"])
-def test_results_open_and_checkpoints_resume(framework, shard, v1):
-    trial = v1 / f"results/{shard}/study_0/digits_{framework}/trial_1"
+def test_results_open_and_checkpoints_resume(framework, shard, release):
+    trial = release / f"results/{shard}/study_0/digits_{framework}/trial_1"
     stored = algoray.Result.read(trial)
     assert json.loads((trial / "result.json").read_text()).items() <= stored.model_dump().items()
     assert not any(b"algoray" in file.read_bytes() for file in trial.glob("checkpoint_*/*.bin"))
     interrupted(stored.model_copy(update={"folder": str(trial)}), after_step=4)
-    places = {"out": v1 / "results", "data_dir": None, "workers": 1, "resume": True}
+    places = {"out": release / "results", "data_dir": None, "workers": 1, "resume": True}
+    faults = "fix" if release.name == "v1" else "keep"
     resumed = train(**stored.config | places)
-    assert (resumed.preemption_count, resumed.config["official_faults"]) == (1, "fix")
+    assert (resumed.preemption_count, resumed.config["official_faults"]) == (1, faults)
     assert resumed.raw_submission_time_s == resumed.submission_time_s > 0
     assert resumed.metrics["test/loss"] == pytest.approx(stored.metrics["test/loss"], abs=1e-5)
 
 
-def test_a_sweep_is_found_finished_and_scores(v1):
+def test_a_sweep_is_found_finished_and_scores(release):
     options = {"studies": 1, "trials": 1, "ruleset": "external", "keep_checkpoints": 0}
+    options["time_scale"] = None if release.name == "v1" else "auto"
     found = algoray.sweep(
-        "digits", "pytorch", out=v1 / "swept", resume=True, in_process=True, **options
+        "digits", "pytorch", out=release / "swept", resume=True, in_process=True, **options
     )
     (trial,) = found.trials
     assert trial.folder.startswith("swept/") and trial.status == "reached"
-    assert score_folder(v1 / "swept").as_dict()["times"] == {
+    assert score_folder(release / "swept").as_dict()["times"] == {
         "nadamw": {"digits": trial.time_to_target_s}
     }
 
