@@ -1,6 +1,7 @@
 """The one copy of a user's code, taken when the command begins and sent to every worker."""
 
 import ast
+import functools
 import hashlib
 import itertools
 import os
@@ -61,6 +62,15 @@ class Bundle:
                 digest.update(os.fsencode(os.path.relpath(path, self.entry.parent)))
                 digest.update(hashlib.sha256(content).digest())
         return digest.hexdigest()
+
+    def digests(self) -> dict[str, str]:
+        """Return a hash of what each file means, by its way from the entry, which has no name."""
+        means = {path: _meaning_digest(source) for path, source in self.code.items()}
+        means |= {path: _digest(content) for path, content in self.data.items()}
+        return {
+            "" if path == self.entry else os.path.relpath(path, self.entry.parent): digest
+            for path, digest in sorted(means.items())
+        }
 
     def trees(self) -> dict[Path, ast.Module]:
         """Return the code, without files that only a branch never taken could import."""
@@ -133,6 +143,15 @@ def meaning(source: bytes) -> str | None:
             if isinstance(body := getattr(node, name, None), list):
                 body[:] = [line for line in body if not _is_idle(line)]
     return ast.dump(tree)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@functools.lru_cache(1024)  # A sweep asks again for each trial that it skips.
+def _meaning_digest(source: bytes) -> str:
+    return _digest(source if (text := meaning(source)) is None else text.encode())
 
 
 def _is_idle(line: ast.stmt) -> bool:
@@ -243,8 +262,12 @@ def _named(said: Mapping[Path, Mentions], root: Path) -> tuple[list[Path], list[
         paths = {absolute(base / name) for base in bases for name in names}
         heads = {absolute(b / n.rpartition("/")[0]) for b in bases for n in names if "/" in n}
         found = {p for p in paths | heads if p not in bases and within(p) and os.path.isdir(p)}  # noqa: PTH112
-        paths |= {absolute(folder / name) for folder in found for name in names if "." in name}
-        files |= {p for p in paths if "." in p.name[1:] and within(p) and os.path.isfile(p)}  # noqa: PTH113
+        # Any word may happen to be a file's name, so one without a suffix must be opened to count.
+        plain = {name for name in mentions.opened() if name.strip() and "." not in name}
+        inner = plain | {name for name in names if "." in name}
+        paths |= {absolute(folder / name) for folder in found for name in inner}
+        named = (p for p in paths if "." in p.name[1:] or p.name in plain)
+        files |= {p for p in named if within(p) and os.path.isfile(p)}  # noqa: PTH113
         folders |= {folder for folder in found if not folder.name.startswith(".")}
     return sorted(files), sorted(folders)
 

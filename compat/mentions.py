@@ -19,6 +19,7 @@ _PURE = {
     *("with_name", "as_posix"),
 }
 _KNOWN = {"os": os, "pathlib": pathlib, "Path": Path, "str": str, "osp": os.path, "path": os.path}
+_READERS = re.compile(r"open|load(txt)?|read_\w+|(gen)?from(txt|file)")
 _WRITERS = re.compile(r"save.*|to_(csv|json|pickle)|tofile|\w*FileHandler|basicConfig")
 
 
@@ -133,6 +134,13 @@ class Mentions:
             elif _WRITERS.fullmatch(_called(call)):
                 # `torch.save` takes the path second.
                 waiting += given[1:] if ast.unparse(call.func) == "torch.save" else given[:1]
+        return self._last_parts(waiting)
+
+    def opened(self) -> set[str]:
+        """Return the last parts of the paths that it plainly opens."""
+        return self._last_parts([call for call in self._calls if _READERS.fullmatch(_called(call))])
+
+    def _last_parts(self, waiting: list[ast.AST]) -> set[str]:
         seen: set[str] = set()
         for node in waiting:
             for inner in ast.walk(node):

@@ -26,6 +26,8 @@ class Progress:
     rows_logged: int = 0
     # Those of all attempts so far, since the hardware may change at a resume.
     departures: list[str] = field(default_factory=list)
+    # The devices' names in each of those attempts, without repeats.
+    devices: list[list[str]] = field(default_factory=list)
     ending: Ending | None = None
 
     def __post_init__(self) -> None:

@@ -31,6 +31,7 @@ _HEADER_WITHIN_LINES = 20
 # A large file is never held as cells, which take ten times the room of its text.
 _CELLS_AT_ONCE = 5000
 _BLOCK = re.compile(r".{1,4096}[^\r\n]*\r?\n?", re.DOTALL)
+_CUT_NUMBER = re.compile(r"-?\d+\.|-?[\d.]+e[-+]?")
 _SPACES = "' \u00a0\u2009\u202f\ufffd"
 _OTHER = {".": ",", ",": "."}
 # 1.200 may be one and a fifth, or twelve hundred.
@@ -60,6 +61,8 @@ class Table:
     columns: dict[str, Floats]
     lines: Sequence[int]
     oddities: tuple[str, ...] = ()
+    # The last column, if no line end shows that its last cell is whole.
+    unended: str = ""
 
 
 @functools.lru_cache(1024)
@@ -81,17 +84,17 @@ def read_table(path: Path, needed: Sequence[str] = (), more: Sequence[str] | Non
     try:
         if path.stat().st_size > LIMIT_BYTES:
             raise UnreadableError("it is over the limit of 256 MiB")
-        text = decode(path.read_bytes())
-        if not text or text.isspace():
-            raise UnreadableError("it is empty")
-        return _parse(text, needed, more)
+        return parse_table(decode(path.read_bytes()), needed, more)
     except OSError as error:
         raise UnreadableError(f"it cannot be read: {error.strerror}") from None
     except MemoryError:
         raise UnreadableError("it does not fit in the memory that is left") from None
 
 
-def _parse(text: str, needed: Sequence[str], more: Sequence[str] | None) -> Table:
+def parse_table(text: str, needed: Sequence[str] = (), more: Sequence[str] | None = None) -> Table:
+    """Return what `read_table` does, from a file's text."""
+    if not text or text.isspace():
+        raise UnreadableError("it is empty")
     delimiter, header_line, header = _header(text)
     if missing := [name for name in needed if name not in header]:
         raise UnreadableError(f"it has no column {missing[0]}, which the target is on")
@@ -117,7 +120,9 @@ def _parse(text: str, needed: Sequence[str], more: Sequence[str] | None) -> Tabl
                 del columns[name]
     if not lines:
         raise UnreadableError("it has a header but no evaluations")
-    return Table({n: np.frombuffer(cells) for n, cells in columns.items()}, lines, tuple(oddities))
+    unended = "" if oddities or text.endswith(("\n", "\r")) else header[-1]
+    arrays = {name: np.frombuffer(cells) for name, cells in columns.items()}
+    return Table(arrays, lines, tuple(oddities), unended)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -152,7 +157,8 @@ def _chunks(
     following = list(itertools.islice(body, count))
     while rows := following:
         following = list(itertools.islice(body, count))
-        if not following and len(rows[-1][1]) < width and not text.endswith(("\n", "\r")):
+        cut = len(rows[-1][1]) < width or _CUT_NUMBER.fullmatch(rows[-1][1][-1])
+        if not following and cut and not text.endswith(("\n", "\r")):
             # A loss of 0.135 cut to 0.1 by a killed writer would reach the target.
             oddities.append(f"line {rows.pop()[0]} is cut short and was left out")
         for line, row in (entry for entry in rows if len(entry[1]) != width):

@@ -10,7 +10,7 @@ from algoray.runner.errors import UsageError
 from algoray.scoring.layout import Skipped, printable
 from algoray.scoring.options import ScoreOptions
 from algoray.scoring.reading import read_results, select
-from algoray.scoring.trial import Trial
+from algoray.scoring.trial import Conditions, Trial
 from algoray.scoring.versions import BASE_OF, VERSIONS, Ruleset, Target, Version
 
 _TIMESTAMPED = re.compile(r"(.+)-\d{4}(?:-\d\d){5}")
@@ -187,23 +187,42 @@ def _split_code(trials: list[Trial]) -> list[str]:
         members[trial.submission].append(trial)
     warnings = []
     for name, own in members.items():
-        hashes = {(c.record_version, c.code) for t in own if (c := t.conditions).code}
-        codes = sorted({code for _, code in hashes})
-        if len(hashes) > len({version for version, _ in hashes}):
-            newest = {trial.workload: code for trial in own if (code := trial.conditions.code)}
+        known = [trial.conditions for trial in own if trial.conditions.code]
+        version_of = _versions(known)
+        if len(codes := sorted(set(version_of.values()))) > 1:
+            newest = {t.workload: version_of[code] for t in own if (code := t.conditions.code)}
             for trial in own:
-                code = trial.conditions.code or newest.get(trial.workload, codes[0])
+                code = version_of.get(trial.conditions.code) or newest.get(trial.workload, codes[0])
                 trial.submission += f" (code {code[:8]})"
             warnings.append(
                 f"The trials of {name} ran {len(codes)} versions of its code, so each version is "
                 "scored by itself. Run the older trials again, or give each version its own --name."
             )
-        elif len(codes) > 1:
+        elif len(version_of) > 1 and len({min(each.digests)[0] for each in known}) > 1:
             warnings.append(
                 f"The trials of {name} were recorded by releases that identify code differently, "
                 "so it could not be checked that they all ran the same code."
             )
     return warnings
+
+
+def _versions(known: list[Conditions]) -> dict[str, str]:
+    """Return, for each hash, the first one that stands for the same version of the code.
+
+    Trials need not use the same files, as when each workload has its own settings. They ran one
+    version unless a file that both used meant something else.
+    """
+    versions: dict[str, dict[str, str]] = {}
+    version_of: dict[str, str] = {}
+    for each in (each for each in known if each.code not in version_of):
+        agreeing = (
+            code
+            for code, files in versions.items()
+            if all(files.get(name, digest) == digest for name, digest in each.digests)
+        )
+        version_of[each.code] = first = next(agreeing, each.code)
+        versions.setdefault(first, {}).update(each.digests)
+    return version_of
 
 
 def _name_stand_ins(trials: list[Trial], development: bool, notes: list[str]) -> None:

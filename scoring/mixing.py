@@ -18,11 +18,7 @@ _CHOOSE = "--submissions and --workloads choose a part, and --allow-mixed ranks 
 
 def check_alike(group: Group, by: Measure, allow_mixed: bool) -> None:
     """Refuse a group in which one workload's trials are unlike; note the harmless differences."""
-    by_workload = defaultdict(list)
-    for trial in group.trials:
-        # A trial that never took a step has no figure to mix.
-        if trial.status != "published" and (trial.curve or trial.reached):
-            by_workload[trial.workload].append(trial)
+    by_workload = _by_workload(group)
     for workload, trials in by_workload.items():
         official = not group.development and workload in (*group.scored, *group.held_out)
         ranked = official or group.development
@@ -53,6 +49,30 @@ def unlike_published(group: Group) -> list[str]:
             and (trial.conditions.clock == "raw" or trial.conditions.shared_card)
         }
     )
+
+
+def scaled_by_hand(group: Group) -> list[str]:
+    """Return the submissions whose benchmark seconds rest on a figure of the user's own."""
+    return sorted({trial.submission for trial in group.trials if trial.conditions.scale_by_hand})
+
+
+def clashing(group: Group, left_out: Sequence[str]) -> set[str]:
+    """Return the submissions that `check_alike` would refuse by seconds, even without these."""
+    return {
+        trial.submission
+        for trials in _by_workload(group).values()
+        if any(_clashes([t for t in trials if t.submission not in left_out], official=True))
+        for trial in trials
+    }
+
+
+def _by_workload(group: Group) -> dict[str, list[Trial]]:
+    by_workload = defaultdict(list)
+    for trial in group.trials:
+        # A trial that never took a step has no figure to mix.
+        if trial.status != "published" and (trial.curve or trial.reached):
+            by_workload[trial.workload].append(trial)
+    return by_workload
 
 
 def _kinds(trials: Sequence[Trial], kind: Callable[[Trial], str]) -> str:
@@ -137,9 +157,11 @@ def _across(by_workload: dict[str, list[Trial]]) -> list[str]:
             if trial.conditions.devices:
                 machines[trial.conditions.hardware].add(workload)
     if "benchmark" in clocks:
+        by_hand = any(t.conditions.scale_by_hand for ts in by_workload.values() for t in ts)
+        how = "so that the baseline takes its steps at the official pace"
         notes.append(
             f"The times of {some(sorted(clocks['benchmark']))} are benchmark seconds: the clock "
-            "was scaled so that the baseline takes its steps at the official pace."
+            f"was scaled {'by a --time-scale that was given by hand' if by_hand else how}."
         )
     if len(clocks) > 1:
         notes.append(f"The times of {some(sorted(clocks['raw']))} are raw seconds.")

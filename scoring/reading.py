@@ -83,6 +83,9 @@ def read_results(listing: Listing, read: CurveReader = read_curve) -> Found:
 def _planned(sweep: Place, record: dict[str, Any]) -> Iterator[Trial]:
     """Yield every trial of a sweep as a waiting one."""
     studies, trials = int(record["studies"]), int(record["trials"])
+    # A list is drawn from without replacement, so a short one gives short studies.
+    if "points" in (space := record.get("search space") or {}):
+        trials = min(trials, len(space["points"]))
     if studies * trials > _MOST_TRIALS:
         raise ValueError(f"it plans more than {_MOST_TRIALS:,} trials")
     workload = sweep.folder.parents[1]
@@ -105,8 +108,9 @@ def _complete_bare_records(trials: list[Trial]) -> None:
         for trial in trials
         if trial.ruleset and trial.target
     }
+    sizes = {(t.submission, t.workload, t.framework): t.batch_size for t in trials if t.batch_size}
     for trial in trials:
-        sibling = whole.get((trial.submission, trial.workload, trial.framework))
+        sibling = whole.get(key := (trial.submission, trial.workload, trial.framework))
         if not sibling or not trial.status:
             continue
         if not trial.ruleset and not trial.curve:
@@ -115,4 +119,4 @@ def _complete_bare_records(trials: list[Trial]) -> None:
         elif not trial.target and trial.stand_in == sibling.stand_in:
             trial.target = sibling.target
         if trial.status in ("running", "unfinished", "failed"):
-            trial.batch_size = trial.batch_size or sibling.batch_size
+            trial.batch_size = trial.batch_size or sizes.get(key)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from algoray.runner.system.storage import Store
 from algoray.scoring.csv_files import UnreadableError
 from algoray.scoring.json_files import read_object
 from algoray.scoring.layout import EVALUATIONS, Place, Skipped
-from algoray.scoring.measurements import Curve, read_curve
+from algoray.scoring.measurements import Curve, metric_column, read_curve
 from algoray.scoring.rules import trial_time_s
 from algoray.scoring.trial import Conditions, Trial
 from algoray.scoring.versions import TARGETS, Target
@@ -73,6 +73,13 @@ def _take_curve(trial: Trial, curve: Curve, target: Target) -> None:
     if reached[row := int(reached.argmax())]:
         trial.time_s, trial.steps = float(curve.clock_s[row]), float(curve.steps[row])
         trial.evaluations = row + 1
+        # Losing digits lowers a number. Our own trials have other records that say more.
+        unsure = curve.table.unended == metric_column(target.metric) and row == len(values) - 1
+        if unsure and not target.higher_is_better and not trial.status:
+            trial.oddities += (
+                f"line {curve.table.lines[-1]} has no line end, so the {values[row]:g} that meets "
+                "the target may be cut short; if it is whole, end the line",
+            )
         if row:
             trial.before = float(curve.clock_s[row - 1]), float(curve.steps[row - 1])
 
@@ -100,14 +107,21 @@ def _take_settings(trial: Trial, record: dict[str, Any]) -> None:
         trial.conditions = _conditions(record, config, trial.departures)
 
 
+def _counted(devices: Iterable[object]) -> str:
+    return ", ".join(f"{n} x {name}" for name, n in sorted(Counter(map(str, devices)).items()))
+
+
 def _conditions(
     record: dict[str, Any], config: dict[str, Any], departures: tuple[str, ...]
 ) -> Conditions:
     hardware = dict(record.get("hardware") or {})
-    names = Counter(map(str, hardware.get("devices") or ()))
-    devices = ", ".join(f"{count} x {name}" for name, count in sorted(names.items()))
+    names = hardware.get("devices") or ()
+    devices = _counted(names)
     if (nodes := int(hardware.get("nodes") or 1)) > 1:
         devices += f" on {nodes} nodes"
+    if earlier := hardware.get("earlier_devices"):
+        devices += f" after {' and '.join(map(_counted, earlier))}"
+    code = str(record.get("submission_sha256") or "")
     version, asked = int(record.get("format_version") or 1), config.get("time_scale")
     return Conditions(
         clock="benchmark" if asked or record.get("time_scale") else "raw",
@@ -118,7 +132,9 @@ def _conditions(
         processor=str(hardware.get("processor") or "") if set(names) == {"cpu"} else "",
         shared_card=any(departure.startswith("shared_gpu:") for departure in departures),
         faults=str(config.get("official_faults") or ("fix" if version == 1 else "keep")),
-        code=str(record.get("submission_sha256") or ""),
+        code=code,
+        # Without digests, hashes compare only within one version of the format.
+        digests=tuple(dict(record.get("submission_digests") or {f":{version}": code}).items()),
         record_version=version,
     )
 

@@ -271,6 +271,11 @@ def _read_against(root: Path, options: ScoreOptions) -> Group:
 def _settle_measure(group: Group, options: ScoreOptions) -> tuple[Measure, list[str]]:
     """Return the measure to rank by, and who cannot be ranked by seconds among the published."""
     unlike = mixing.unlike_published(group) if options.against else []
+    if options.against and (by_hand := mixing.scaled_by_hand(group)):
+        group.warnings.append(
+            f"{caveats.some(by_hand)} ran with a --time-scale that was given by hand. Such seconds "
+            "compare with the published ones only if `algoray calibrate` gave that figure."
+        )
     if not unlike:
         return options.by or "seconds", []
     why = (
@@ -297,7 +302,12 @@ def _other_ranks(
         if left_out := sorted({trial.submission for trial in group.trials} - times.keys()):
             notes.append(caveats.about_left_out(left_out, measure))
         if measure == "seconds":
-            times = {name: results for name, results in times.items() if name not in unlike}
+            if mixed := set() if options.allow_mixed else mixing.clashing(group, unlike):
+                notes.append(
+                    f"Not ranked by seconds, as their clocks are unlike: "
+                    f"{caveats.some(sorted(mixed))}. --by seconds says how."
+                )
+            times = {name: got for name, got in times.items() if name not in {*unlike, *mixed}}
         ranks[measure] = profiles.ranks(_rate(group, times, options.method)[1]) if times else {}
     return ranks
 

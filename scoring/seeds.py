@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from algoray.scoring.trial import Trial
 
 # Runs that differ in one of these options are no repeats, whatever their hyperparameters.
-_SHAPE_TRAINING = ("batch_size", "step_hint", "precision", "init_from")
+_SHAPE_TRAINING = ("batch_size", "step_hint", "max_steps", "budget", "precision", "init_from")
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,15 @@ def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
     gaps = {trial: gap for trial in trials if math.isfinite(gap := shortfall(trial))}
     if not gaps:
         return None
-    points, studies = defaultdict(list), defaultdict(list)
-    for trial in sorted(gaps, key=gaps.__getitem__):
+    firsts: dict[tuple[str, str], Trial] = {}
+    for trial in gaps:
         setting = trial.hyperparameters(), *map(trial.config.get, _SHAPE_TRAINING)
-        points[json.dumps(setting, sort_keys=True)].append(trial)
+        # A seed that was run again is no further sample.
+        key = json.dumps(setting, sort_keys=True), str(trial.config.get("seed", trial.folder))
+        firsts.setdefault(key, trial)
+    points, studies = defaultdict(list), defaultdict(list)
+    for (point, _), trial in sorted(firsts.items(), key=lambda item: gaps[item[1]]):
+        points[point].append(trial)
         studies[trial.study].append(trial)
     repeats = max(map(len, points.values()))
     if repeats >= len(studies) and not any(trial.status == "pruned" for trial in trials):

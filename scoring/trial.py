@@ -21,7 +21,8 @@ PENDING = ("waiting", "running", "unfinished")
 class Conditions:
     """What must be alike for trials to be compared; empty where it was not recorded.
 
-    `clock` is "raw" or "benchmark". Hashes of `code` compare only within one `record_version`.
+    `clock` is "raw" or "benchmark". `code` is the hash of all files' bytes, and `digests` has one
+    for the meaning of each file.
     """
 
     clock: str = ""
@@ -32,6 +33,7 @@ class Conditions:
     shared_card: bool = False
     faults: str = ""
     code: str = ""
+    digests: tuple[tuple[str, str], ...] = ()
     record_version: int = 0
 
     @property

@@ -83,6 +83,13 @@ class Entry:
         return algorithms.source_sha256(self.name)
 
     @property
+    def digests(self) -> dict[str, str]:
+        """What must agree, wherever two trials both have it, for them to have run one version."""
+        if self.bundle is None:
+            return {"": self.sha256[:16]}
+        return self.bundle.digests() | ({":optimizer": self.optimizer} if self.optimizer else {})
+
+    @property
     def identity(self) -> str:
         """What must not change at a resume; a built-in algorithm outlasts our releases."""
         return self.sha256 if self.bundle else self.name

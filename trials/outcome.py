@@ -62,6 +62,7 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         config=plan.config.model_dump(),
         versions=versions(plan.framework),
         submission_sha256=plan.entry.sha256,
+        submission_digests=plan.entry.digests,
         **more,
     )
 

@@ -86,10 +86,12 @@ def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **mor
     elif start.get("calibration"):
         plan = replace(plan, calibration=Calibration(**start["calibration"]))
     progress = saved_progress(store)
-    if ending is None and len(written := stored.evaluations(store)) > len(progress.evaluations):
+    written = [] if ending else stored.evaluations(store, whole_lines=True)
+    if len(written) > len(progress.evaluations):
         progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
     progress.ending, progress.preemptions = ending, start["attempts"] - 1 if start else 0
-    result = outcome.result_of(plan, progress, **more)
+    seen = {name: start[name] for name in ("batch_size", "hardware") if start and name in start}
+    result = outcome.result_of(plan, progress, **seen, **more)
     with writing(storage.join(plan.folder, RESULT)):
         store.write(RESULT, result.to_json())
     return result

@@ -1,7 +1,7 @@
 """The records of a trial's start and end, which the driver and rank 0 both use."""
 
-import csv
 import json
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -16,6 +16,7 @@ from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
+from algoray.scoring.csv_files import UnreadableError, parse_table
 from algoray.trials import stored_code
 from algoray.trials.messages import Plan
 from algoray.workloads.registry import origin_of
@@ -34,7 +35,7 @@ _RECORD = re.compile(
 )
 # These are ours too, but say nothing of whether a trial has run here.
 _COMPANION = re.compile(
-    rf"{stored_code.FOLDER}(\.json)?|{OUTPUTS}|{HISTORY}|events\.out\.tfevents\.\d+\..*|traces|"
+    rf"{stored_code.FOLDER}(\.json|\.zip)?|{OUTPUTS}|{HISTORY}|events\.out\.tfevents\.\d+\..*|traces|"
     r"wandb|(eval_)?measurements\.csv\.\d+\.bak"
 )
 _LOG = re.compile(r"(ray|worker_\d+)\.log|\.status\.json|\.probe\..*")
@@ -82,13 +83,24 @@ def is_final(plan: Plan, result: Result | None) -> bool:
     return result.ended_by != "max_steps" or result.steps == plan.schedule.max_steps
 
 
-def evaluations(store: storage.Store) -> list[Row]:
-    """Return the rows that the trial has written, as far as they can still be read."""
-    rows: list[Row] = []
-    with suppress(ValueError, TypeError, csv.Error):
-        for row in csv.DictReader(decode(store.read(EVALUATIONS) or b"").splitlines()):
-            rows.append({name: float(cell) for name, cell in row.items() if cell != ""})
+def evaluations(store: storage.Store, *, whole_lines: bool = False) -> list[Row]:
+    """Return the rows that the trial has written; none, if their file cannot be read."""
+    text = decode(store.read(EVALUATIONS) or b"")
+    try:
+        table = parse_table(text.rpartition("\n")[0] + "\n" if whole_lines else text)
+    except UnreadableError:
+        return []
+    rows = (
+        {name: value for name, value in row.items() if not math.isnan(value) or _ran(name, row)}
+        for cells in zip(*(column.tolist() for column in table.columns.values()), strict=True)
+        for row in [dict(zip(table.columns, cells, strict=True))]
+    )
     return [row for row in rows if {"global_step", "score"} <= row.keys()]
+
+
+def _ran(column: str, row: Row) -> bool:
+    """Say whether the column's split was evaluated, so that a NaN there is no empty cell."""
+    return row.get(f"{column.partition('/')[0]}/num_examples", 0) > 0
 
 
 def carries_on(plan: Plan, store: storage.Store) -> dict[str, Any] | None:
@@ -106,8 +118,11 @@ def replaces(plan: Plan, store: storage.Store) -> bool:
     return carries_on(plan, store) is None and has_records(store)
 
 
-def begin(plan: Plan, store: storage.Store) -> int:
-    """Record an attempt, and return the number before it; only now does `--overwrite` remove."""
+def begin(plan: Plan, store: storage.Store, **seen: Any) -> int:
+    """Record an attempt, and return the number before it; only now does `--overwrite` remove.
+
+    `seen` has the fields of the result that the workers know from the start.
+    """
     start = carries_on(plan, store)
     earlier = start["attempts"] if start else 0
     with writing(store.location):
@@ -124,6 +139,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
             "config": plan.config.model_dump(),
             "submission": plan.entry.identity,
             "submission_sha256": plan.entry.sha256,
+            "submission_digests": plan.entry.digests,
             "target": plan.target,
             "budget_s": plan.schedule.budget_s,
             "time_scale": plan.time_scale,
@@ -131,6 +147,7 @@ def begin(plan: Plan, store: storage.Store) -> int:
             "job": plan.job,
             "calibration": plan.calibration and plan.calibration.model_dump(),
             "attempts": earlier + 1,
+            **seen,
         }
         store.write(CONFIG, strict_json(record))
         if plan.config.hparams is not None:

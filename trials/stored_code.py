@@ -1,13 +1,17 @@
 """The copy of the user's code in a trial's folder, from which every later attempt runs."""
 
 import hashlib
+import io
 import json
 import os
+import zipfile
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 from algoray.compat.bundle import Bundle, absolute, meaning, place_of
 from algoray.runner.errors import UsageError
@@ -17,6 +21,9 @@ from algoray.runner.system.files import require_version, strict_json, writing
 FORMAT_VERSION = 1
 FOLDER = "submission_code"
 MANIFEST = "submission_code.json"
+SPARE = "submission_code.zip"
+# Every trial of a sweep stores this much at most, of files that it may never use.
+SPARE_BYTES = 2 << 20
 
 
 def _sha256(content: bytes) -> str:
@@ -78,8 +85,39 @@ def save(store: storage.Store, bundle: Bundle) -> None:
             "search": [_relative(folder, bundle) for folder in used],
             "files": outputs | listed,
         }
+        if before is None and bundle.spare:
+            store.write(SPARE, _packed(bundle))
         if manifest != before:
             store.write(MANIFEST, strict_json(manifest))
+
+
+def _packed(bundle: Bundle) -> bytes:
+    """Return an archive of the spare files that fit, the smallest of the entry's folder first."""
+    names = {_relative(path, bundle): content for path, content in bundle.spare.items()}
+    room, packed = SPARE_BYTES, io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in sorted(names, key=lambda name: (name.startswith("../"), len(names[name]))):
+            if len(names[name]) <= room:
+                room -= len(names[name])
+                # Quoted, a name is ASCII, and unpacking cannot leave its folder.
+                archive.writestr(quote(os.fsencode(name), safe=""), names[name])
+    return packed.getvalue()
+
+
+def with_spare(store: storage.Store, bundle: Bundle) -> Bundle:
+    """Return the bundle with the stored copy of the files that the trial has yet to use."""
+    if (packed := store.read(SPARE)) is None:
+        return bundle
+    try:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            files = {os.fsdecode(unquote_to_bytes(n)): archive.read(n) for n in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(
+            f"{storage.join(store.location, SPARE)} cannot be read: {error}. Restore it, or delete "
+            "it to take those files from the disk."
+        ) from None
+    spare = {absolute(bundle.entry.parent / name): content for name, content in files.items()}
+    return replace(bundle, spare={**bundle.spare, **spare})
 
 
 def _stored(store: storage.Store, file: Mapping[str, str]) -> bytes | None:

@@ -50,6 +50,7 @@ class Result(pydantic.BaseModel, frozen=True):
     config: dict[str, Any]
     versions: dict[str, str]
     submission_sha256: str
+    submission_digests: dict[str, str] = {}
 
     def to_json(self) -> str:
         return strict_json(self.model_dump())

@@ -283,3 +283,46 @@ def test_the_roots_module_wins_over_a_sibling_of_its_name(root):
     path = submission(root / "entries", "idle", "import helper\nnote(helper.WHOSE)")
     run(submission=path)
     assert notes(path) == ["root"]
+
+
+@pytest.mark.parametrize("line", ["open('RATES')", "F = Path('data') / 'RATES'\nF.read_text()"])
+def test_a_file_without_a_suffix_is_data_only_if_it_is_opened(line, root):
+    files = {"RATES": "1", "data/RATES": "1", "train": "#!/bin/sh"}
+    write(root, {ENTRY: f"SPLIT = 'train'\n{line}", **files})
+    found = gather(Path(ENTRY)).data
+    assert root / ("data/RATES" if "data" in line else "RATES") in found
+    assert root / "train" not in found
+
+
+def test_stored_code_holds_a_module_that_has_not_been_imported_yet(root):
+    late = """
+    @before("update_params")
+    def _(global_step, **_):
+        if global_step == 2:
+            import importlib
+            note(importlib.import_module(f"phase_{global_step}").RATE)
+    """
+    path = submission(root, "idle", late)
+    write(root, {"phase_2.py": "RATE = 1"})
+    interrupted(run(submission=path, max_steps=1), after_step=1)
+    write(root, {"phase_2.py": "RATE = 2"})
+    run(submission=path, stored_code=True)
+    assert notes(path) == [1]
+
+
+def test_comments_and_files_that_only_some_trials_use_make_no_new_version(root):
+    write(root, {"settings/0.txt": "1", "settings/1.txt": "2"})
+    reading = """lambda *_: open(f"settings/{os.environ['PART']}.txt").read()"""
+    path = submission(root, "idle", f'before("init_optimizer_state")({reading})')
+
+    def names_after(study, part):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PART", part)
+            run(submission=path, study=study)
+        return list(algoray.score("results")["times"])
+
+    names_after(0, "0")
+    path.write_text(path.read_text() + "\n# A comment.\n")
+    assert names_after(1, "1") == ["mine"]
+    write(root, {"settings/0.txt": "3"})
+    assert len(names_after(2, "0")) == 2

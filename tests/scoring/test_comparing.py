@@ -47,6 +47,11 @@ def test_submissions_within_one_evaluation_cannot_be_told_apart(tmp_path, evalua
         ({}, AUTO, "different clocks: benchmark seconds for b; raw seconds for a"),
         ({}, {"record": {"hardware": GPU}}, "different hardware: 1 x cpu for a; 4 x NVIDIA H100"),
         ({}, {"record": {"hardware": {"devices": ["cpu"], "processor": "M1"}}}, "M1 for b"),
+        (
+            {"record": {"hardware": GPU}},
+            {"record": {"hardware": GPU | {"earlier_devices": [["A100"]]}}},
+            "H100 after 1 x A100 for b",
+        ),
         ({}, {"departures": ["shared_gpu: 0.25"]}, "a shared card for b"),
         (AUTO, {"config": {"time_scale": 1}, "record": {"time_scale": 1}}, "of --time-scale"),
     ],
@@ -115,3 +120,42 @@ def test_unsound_published_results_are_marked(tmp_path):
     assert list(result["unsound"]["muon_torch"]) == ["imagenet_resnet", "imagenet_vit"]
     assert "mine" not in result["unsound"]
     assert "| miss ! |" in result.table("markdown")
+
+
+def test_a_scale_given_by_hand_is_not_passed_off_as_calibrated(tmp_path):
+    first, second = (
+        {"config": {"time_scale": scale}, "record": {"time_scale": scale}} for scale in (1, 5)
+    )
+    pair(tmp_path, first, second, "ogbg")
+    result = algoray.score(tmp_path, against="leaderboard", workloads="ogbg", by="examples")
+    assert "a, b ran with a --time-scale that was given by hand" in said(result)
+    assert "a" in result["ranks"]["examples"] and "a" not in result["ranks"]["seconds"]
+    alone = algoray.score(tmp_path, submissions="a")
+    assert "given by hand" in said(alone) and "official pace" not in said(alone)
+
+
+def test_a_crash_after_the_target_takes_the_batch_size_of_any_sibling(tmp_path):
+    our_trial(tmp_path, "a/study_0/digits_jax/trial_1", 2.0)
+    lacking = {"status": "failed", "record": {"batch_size": None}}
+    our_trial(tmp_path, "a/study_1/digits_jax/trial_1", 2.0, **lacking)
+    assert algoray.score(tmp_path, by="examples")["examples"] == {"a": {"digits": 20 * 64}}
+
+
+@pytest.mark.parametrize(
+    ("last", "time_s", "warning"),
+    [
+        ("0.", None, "cut short and was left out"),
+        ("0.1", 20, "may be cut short"),
+        ("0.1\n", 20, ""),
+    ],
+)
+def test_a_last_cell_that_may_be_cut_never_meets_the_target_in_silence(
+    tmp_path, last, time_s, warning
+):
+    folder = tmp_path / "a/study_0/librispeech_deepspeech_jax/trial_1"
+    folder.mkdir(parents=True)
+    rows = f"global_step,score,validation/wer\n1,10,0.9\n2,20,{last}"
+    (folder / "eval_measurements.csv").write_text(rows)
+    result = algoray.score(tmp_path, workloads="librispeech_deepspeech")
+    assert result["times"]["a"]["librispeech_deepspeech"] == time_s
+    assert warning in said(result) and ("cut short" in said(result)) == bool(warning)

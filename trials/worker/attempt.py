@@ -163,6 +163,7 @@ class _Attempt:
             self._logger = MetricsLogger(self.progress, parts.trainer.hold)
             parts.workload.attach_metrics_logger(stack.enter_context(closing(self._logger)))
             stack.callback(self._push_last_records)
+        self._hardware = self._note_hardware()
         # What `--overwrite` replaces stays until the first step has been taken.
         self.progress.preemptions = peers.decide(
             lambda: 0 if stored.replaces(plan, store) else self._begin(resuming)
@@ -184,9 +185,18 @@ class _Attempt:
                     raise
         return params, model_state
 
+    def _note_hardware(self) -> dict[str, Any]:
+        gathered = self._peers.gather(self._parts.trainer.device_names())
+        names = [name for own in gathered for name in own]
+        earlier = [used for used in self.progress.devices if used != names]
+        self.progress.devices = [*earlier, names]
+        nodes = len(self._context.layout.per_node)
+        hardware = {"nodes": nodes, "devices": names, "processor": processor()}
+        return hardware | ({"earlier_devices": earlier} if earlier else {})
+
     def _note_departures(self) -> None:
-        plan, parts, nodes = self._plan, self._parts, len(self._context.layout.per_node)
-        names = [name for own in self._peers.gather(parts.trainer.device_names()) for name in own]
+        plan, parts = self._plan, self._parts
+        names, nodes = self._hardware["devices"], self._hardware["nodes"]
         found = [
             *(text for text in self.progress.departures if not text.startswith("max_steps:")),
             *departures.of_hardware(plan, parts.hardware, names, nodes),
@@ -226,14 +236,15 @@ class _Attempt:
     def _begin(self, resuming: bool = False) -> int:
         plan, store = self._plan, self._store
         ownership.fence(store, self._context.attempt)
-        earlier = stored.begin(plan, store)
+        batch_size = self._parts.share.batch_size
+        earlier = stored.begin(plan, store, batch_size=batch_size, hardware=self._hardware)
         with writing(store.location):
             trackers: list[Tracker] = [
                 TensorBoard(store.path, self.progress.step if resuming else None)
             ]
         if plan.config.wandb:
             name = f"{plan.name}/{plan.config.workload}/{plan.config.study}/{plan.config.trial}"
-            run_id = hashlib.sha256(f"{plan.folder}{plan.seed}".encode()).hexdigest()[:16]
+            run_id = hashlib.sha256(os.fsencode(f"{plan.folder}{plan.seed}")).hexdigest()[:16]
             trackers.append(WeightsAndBiases(store.path, name, run_id, plan.config.model_dump()))
         assert self._logger, "only the leader begins"
         self._logger.open(store, trackers, self._context.warn)
@@ -352,8 +363,6 @@ class _Attempt:
             return
         if unread := sorted(set.intersection(*(worker["unread"] for worker in workers))):
             context.warn(f"The submission never read the hyperparameters: {', '.join(unread)}.")
-        names = [name for worker in workers for name in worker["devices"]]
-        nodes = len(context.layout.per_node)
         result = outcome.result_of(
             self._code.as_run(),
             self.progress,
@@ -361,9 +370,7 @@ class _Attempt:
             weights_digest=digest,
             warnings=[w for w in context.warnings if not w.startswith(_UNREAD_SO_FAR)],
             hardware={
-                "nodes": nodes,
-                "devices": names,
-                "processor": processor(),
+                **self._hardware,
                 "loader_workers": feed.loaders,
                 "workers": [{key: w[key] for key in ("node", "gpu_ids")} for w in workers],
             },
@@ -383,7 +390,6 @@ class _Attempt:
         return {
             "node": self._context.rank_info.host,
             "gpu_ids": list(self._context.gpu_ids),
-            "devices": self._parts.trainer.device_names(),
             "device_bytes": self._parts.trainer.peak_device_bytes(),
             "host_bytes": peak if sys.platform == "darwin" else peak * 1024,
             "unread": self._parts.unread,
