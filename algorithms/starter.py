@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import string
+import symtable
 from collections.abc import Mapping
 from importlib.util import decode_source
 from pathlib import Path
@@ -64,9 +65,30 @@ def write_from_optimizer(
         imports += f"import {reference.home}\n"
     source = _submission(framework, reference.attribute, make, imports)
     if code:
+        if clashes := _redefined(decode_source(code), reference.attribute, source):
+            raise UsageError(
+                f"{reference.home} uses {', '.join(clashes)}, which the submission around it "
+                "would define again. Choose other names in that file."
+            )
         _, _, without_docstring = source.partition("\n")
         source = f"{decode_source(code).rstrip()}\n\n\n# The submission.\n{without_docstring}"
     return _write_submission(target, source, optimizer.ALGORITHM.search_space)
+
+
+def _redefined(own: str, wanted: str, added: str) -> list[str]:
+    """Return the globals that the user's code needs later, and that the added code rebinds."""
+    theirs, ours = (symtable.symtable(text, "submission", "exec") for text in (own, added))
+    needed, scopes = {wanted}, theirs.get_children()
+    for scope in scopes:
+        scopes += scope.get_children()
+        needed |= {name.get_name() for name in scope.get_symbols() if name.is_global()}
+    both = needed.intersection(theirs.get_identifiers(), ours.get_identifiers())
+    return [
+        name
+        for name in sorted(both)
+        if ours.lookup(name).is_assigned()
+        or (ours.lookup(name).is_imported() and theirs.lookup(name).is_assigned())
+    ]
 
 
 def write_workload(target: Path) -> list[Path]:

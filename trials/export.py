@@ -70,7 +70,7 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
                     code.append(there)
                     space = group.search_spaces.get(trials[0].name.partition("/")[0])
                     if space:
-                        (there / _SPACE).write_text(strict_json(_official_space(space)))
+                        warnings += _write_space(name, space, trials, there / _SPACE)
         except OSError as error:
             raise UsageError(
                 f"Could not export to {out}: {error}. Remove it and try again."
@@ -126,13 +126,37 @@ def _write_code(name: str, given: str, locations: Iterator[str], there: Path) ->
     return [moved] * bool(outside)
 
 
-def _official_space(stored: dict[str, Any]) -> Any:
-    """Return the search space of a sweep's record in the official form."""
+def _write_space(name: str, stored: dict[str, Any], trials: list[Trial], path: Path) -> list[str]:
+    """Write a sweep's search space, and warn of trials that it could not have given."""
+    points = {trial.name: trial.hyperparameters() for trial in trials if trial.has_point}
+    space = _official_space(stored, next(iter(points.values()), {}))
+    path.write_text(strict_json(space))
+    outside = [trial for trial, point in points.items() if not _holds(space, point)]
+    return [
+        f"{name}'s {_SPACE} does not hold the hyperparameters of {caveats.some(outside)}. The "
+        "rules allow one search space for all workloads."
+    ] * bool(outside)
+
+
+def _holds(space: Any, point: dict[str, Any]) -> bool:
+    if isinstance(space, list):
+        return point in space
+    return point.keys() == space.keys() and all(
+        point[name] in entry["feasible_points"]
+        if "feasible_points" in entry
+        else isinstance(point[name], int | float) and entry["min"] <= point[name] <= entry["max"]
+        for name, entry in space.items()
+    )
+
+
+def _official_space(stored: dict[str, Any], point: dict[str, Any]) -> Any:
+    """Return a sweep's space in the official form, with what `--set` added to its points."""
     if "points" in stored:
         return stored["points"]
+    added = {name: {"values": [v]} for name, v in point.items() if name not in stored["by_name"]}
     return {
         name: {"feasible_points": entry["values"]}
         if "values" in entry
         else {"min": entry["low"], "max": entry["high"], "scaling": entry["scaling"]}
-        for name, entry in stored["by_name"].items()
+        for name, entry in (stored["by_name"] | added).items()
     }

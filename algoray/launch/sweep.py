@@ -23,7 +23,7 @@ from algoray.trials.driver.plan import find_entry, settle
 from algoray.trials.messages import Layout, Plan
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep, SweepConsole
-from algoray.trials.sweep.folders import WorkloadFolders
+from algoray.trials.sweep.folders import WorkloadFolders, was_swept
 from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import Design, design
 from algoray.trials.sweep.scheduler import Search, SweepScheduler
@@ -85,10 +85,13 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
     with ExitStack() as stack:
         # Submissions get one seed, so that they are compared on the same weights and batches.
         seeds: dict[str, int] = {}
-        folders = []
-        for name, (each, workload) in groups.items():
-            folders.append(WorkloadFolders(each, workload, stack, name, seeds.get(workload)))
-            seeds.setdefault(workload, folders[-1].seed)
+        opened = {}
+        # One that joins a resumed sweep takes the seed of those that are there already.
+        for name in sorted(groups, key=lambda name: not was_swept(*groups[name])):
+            each, workload = groups[name]
+            opened[name] = WorkloadFolders(each, workload, stack, name, seeds.get(workload))
+            seeds.setdefault(workload, opened[name].seed)
+        folders = [opened[name] for name in groups]
         trials = [trial for workload in folders for trial in workload.trials]
         if not (firsts := list({t.group: t.plan for t in trials if not t.result}.values())):
             return summarise(config, trials, *_likely_hardware(config))

@@ -195,6 +195,12 @@ class RunConfig(Options, frozen=True):
     """The number in the study folder's name."""
     trial: Count | Literal["next"] = 1
     """The number in the trial folder's name; `next` takes the next free one."""
+    _only_set: bool = pydantic.PrivateAttr(default=False)
+
+    @property
+    def has_point(self) -> bool:
+        """Whether all hyperparameters were given, and not just some by `--set`."""
+        return self.hparams is not None and not self._only_set
 
     def differences(self, other: "RunConfig") -> list[str]:
         """Name what differs from `other`, apart from what may change at a resume."""
@@ -243,9 +249,12 @@ def build_config(
         else:
             values["hparams"] = (values.get("hparams") or {}) | fixed
     try:
-        return model(**values)
+        config = model(**values)
     except pydantic.ValidationError as error:
         raise explain(error, model) from None
+    if isinstance(config, RunConfig):
+        config._only_set = bool(fixed) and point is None  # type: ignore[misc]
+    return config
 
 
 def explain(error: pydantic.ValidationError, model: type[Placement]) -> UsageError:

@@ -157,3 +157,13 @@ def test_an_optimizer_that_hides_its_rate_from_the_schedule_is_explained(tmp_pat
 def test_a_bad_optimizer_is_explained(tmp_path, options, complaint):
     with pytest.raises(algoray.UsageError, match=complaint):
         run(tmp_path, **options)
+
+
+def test_writing_an_optimizer_out_never_redefines_a_name_that_it_uses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unused = "DEFAULTS = {'pull': 0.5}\ndef update_params(): pass" + OWN["pytorch"]
+    write(tmp_path, {"fine.py": unused, "clash.py": unused.replace('group["pull"]', "DEFAULTS")})
+    new(Path("first"), from_optimizer="fine.py:Mine")
+    with pytest.raises(algoray.UsageError, match=r"clash\.py uses DEFAULTS, which"):
+        new(Path("second"), from_optimizer="clash.py:Mine")
+    assert Path("first").exists() and not Path("second").exists()

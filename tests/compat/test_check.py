@@ -72,3 +72,16 @@ def test_check_uses_several_workers_and_names_a_missing_batch_size(tmp_path, cap
     verdicts = json.loads(capsys.readouterr().out)
     assert [verdict["status"] for verdict in verdicts] == ["ok", "failed"]
     assert set(notes(path, rank=1)) == {"2"}
+
+
+def test_set_changes_single_values_of_the_point_that_comes_with_a_submission(tmp_path):
+    write(tmp_path, {"mine/tuning_search_space.json": '[{"rate": 0.5, "decay": 0.1}]'})
+    needs = "def init_optimizer_state(a, b, c, hyperparameters, e): return hyperparameters.rate"
+    submission(Path("mine"), "idle", needs, "submission.py")
+
+    def point(**more):
+        given = {"submission": "mine", "framework": "pytorch", "workload": "digits", **more}
+        return plan_trial(build_config(RunConfig, given)).config.hparams
+
+    assert point(set=["rate=2"]) == {"rate": 2, "decay": 0.1}
+    assert point(set=["rate=2"], hparams={"other": 1}) == {"rate": 2, "other": 1}

@@ -166,18 +166,42 @@ def test_an_optimizers_file_is_not_exported_as_a_submission(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_real_sweep_is_scored_by_steps_loaded_and_exported_with_its_code(tmp_path):
+def test_a_real_sweep_is_scored_by_steps_loaded_and_exported_with_its_code(tmp_path, capsys):
     code, root, out = tmp_path / "mine" / "idle.py", tmp_path / "results", tmp_path / "out"
     code.parent.mkdir()
     code.write_text("import helper\n" + (ROOT / "tests/submissions/idle.py").read_text())
     code.with_name("helper.py").write_text("RATE = 1\n")
     space = {"rate": {"min": 0.01, "max": 1.0, "scaling": "log"}}
     options = {"in_process": True, "quiet": True, "studies": 1, "trials": 1, "max_steps": 2}
-    algoray.sweep("digits", "pytorch", code, search_space=space, target=0.01, out=root, **options)
+    algoray.sweep(
+        "digits",
+        "pytorch",
+        code,
+        search_space=space,
+        target=0.01,
+        out=root,
+        set={"decay": 0.1},
+        **options,
+    )
     assert algoray.score(root, by="examples")["examples"] == {"idle": {"digits": 64}}
     assert algoray.load_results(root).evaluations["global_step"].to_pylist() == [1]
     dispatch(["export", str(root), str(out)])
     there = out / "submissions/external_tuning/idle"
     assert (there / "submission.py").read_text() == code.read_text()
     assert (there / "helper.py").read_text() == "RATE = 1\n"
+    space["decay"] = {"feasible_points": [0.1]}
     assert json.loads((there / "tuning_search_space.json").read_text()) == space
+    assert "does not hold" not in capsys.readouterr().err
+    next(root.rglob("hparams.json")).write_text('{"rate": 2, "decay": 0.1}')
+    dispatch(["export", str(root), str(tmp_path / "again")])
+    assert "does not hold the hyperparameters of idle/study_0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "other", [{"seed": 0}, {"seed": 2, "max_steps": 9}, {"seed": 2, "budget": 9}]
+)
+def test_a_repeated_seed_or_a_longer_run_is_no_further_sample(tmp_path, other):
+    for trial, config in enumerate(({"seed": 0}, {"seed": 1}, other), 1):
+        our_trial(tmp_path, f"a/study_0/digits_jax/trial_{trial}", None, config=config)
+    names = algoray.score(tmp_path)["best_metrics"]["a"]["digits"]["trials"]
+    assert [name[-1] for name in names] == ["1", "2"]

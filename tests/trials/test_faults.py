@@ -32,6 +32,7 @@ def test_only_restarts_without_progress_between_are_counted(tmp_path):
 HANGS = {
     "setting up": 'before("init_optimizer_state")(lambda *_: hang())',
     "evaluating": fault("_['workload'].predict = lambda *_: hang()", 0),
+    "compiling": fault("hang()", 1),
     "training": fault("hang()", 5),
 }
 
@@ -39,9 +40,9 @@ HANGS = {
 @pytest.mark.parametrize("phase", HANGS)
 def test_a_hang_in_any_phase_ends_the_trial_and_shows_where(phase, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "_LEAST_PATIENCE_S", 0)
-    monkeypatch.setitem(monitor._PATIENCE, phase, 1 if phase != "training" else 60)
+    monkeypatch.setitem(monitor._PATIENCE, phase, 60 if phase in ("compiling", "training") else 1)
     path = submission(tmp_path, "idle", f"def hang():\n    time.sleep(600)\n{HANGS[phase]}")
-    # In training only the budget is short: a step that has overrun it is not waited for.
+    # In a step only the budget is short: a step that has overrun it is not waited for.
     options = {"in_process": True, "quiet": True, "budget": 1, "frozen_after": 2, "max_restarts": 0}
     with pytest.raises(
         WorkerLostError, match=rf"rank 0 .*: {phase} at step \d, in hang \(.*mine.py"
@@ -121,3 +122,16 @@ def test_a_suspension_waits_for_a_checkpoint_that_is_written_in_the_background(t
     path = submission(tmp_path, "idle", textwrap.dedent(slow_background) + fault(NOTICE, 3))
     result = train("digits", "pytorch", tmp_path, 2, submission=path, max_restarts=1, **steps(12))
     assert result.preemption_count == 1 and notes(path) == list(range(12))
+
+
+def test_a_trial_that_moves_and_then_crashes_records_all_its_hardware(tmp_path):
+    path = submission(tmp_path, "idle", fault("1 / 0", 3))
+    first = train("digits", "pytorch", tmp_path, submission=path, workers=2, **steps(2))
+    with pytest.raises(algoray.TrialError, match="ZeroDivisionError"):
+        train("digits", "pytorch", tmp_path, submission=path, resume=True, **steps(9))
+    result = algoray.Result.read(first.folder)
+    assert (result.status, result.batch_size) == ("failed", first.batch_size)
+    assert (result.hardware["devices"], result.hardware["earlier_devices"]) == (
+        ["cpu"],
+        [["cpu"] * 2],
+    )

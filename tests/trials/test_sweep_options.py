@@ -1,6 +1,7 @@
 """Sweeps of short runs: objectives, grids, seeds, several submissions, and growth."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -117,6 +118,7 @@ def test_set_wins_over_a_file_and_next_takes_a_free_number(say, tmp_path):
         ("--set learning_rate=0,003", "the text '0,003'"),
         ("--grid --set a=1 --seeds 2 --studies 2", "--seeds and --studies"),
         ("--objective speed", "--objective-mode"),
+        ("--objective correct_answer", "--objective-mode"),
         ("--give-up", "--time-scale auto"),
         ("--give-up 0.5 --time-scale 2", "--give-up cannot be '0.5'"),
         ("--submission adamw --submission nadamw --name both", "share a folder"),
@@ -141,6 +143,8 @@ def test_a_dry_run_takes_its_expected_cost_from_the_calibration(say, tmp_path):
         quitting["expected_gpu_hours"] < found["expected_gpu_hours"] < found["worst_case_gpu_hours"]
     )
     assert "Expected" in say(line)
+    short = json.loads(say(f"{line} --step-hint 200 --json"))
+    assert short["expected_gpu_hours"] == pytest.approx(3 * 4 * 200 * 11_303 / 52_000 / 4 / 3600)
 
 
 def test_a_trial_far_behind_the_published_ones_is_given_up(tmp_path, monkeypatch):
@@ -168,3 +172,38 @@ def test_help_begins_with_the_options_that_matter(say):
     text = say("run --help")
     first = text[text.index("Start here") : text.index("Tuning")]
     assert "--optimizer" in first and "--frozen-after" not in first
+
+
+def two_points(out, **more):
+    options = {**SHORT, "seed": None, "studies": 1, "max_steps": 10, "objective": "loss", **more}
+    space = [{"learning_rate": 1e-5}, {"learning_rate": 1e-2}]
+    return algoray.sweep("digits", search_space=space, out=out, **options)
+
+
+def test_a_short_list_leaves_no_trial_waiting_and_a_late_baseline_gets_the_same_seeds(tmp_path):
+    first = two_points(tmp_path, submission="nadamw")
+    assert algoray.load_results(tmp_path).trials["status"].to_pylist() == ["missed"] * 2
+    both = two_points(tmp_path, submission=["adamw", "nadamw"], resume=True)
+    assert [t["seed"] for t in both.plan] == [t["seed"] for t in first.plan] * 2
+
+
+def test_a_sweep_never_overwrites_the_trial_that_it_starts_from(tmp_path):
+    source = two_points(tmp_path).trials[1].folder
+    with pytest.raises(UsageError, match="own folder"):
+        two_points(tmp_path, init_from=source, overwrite=True)
+    assert algoray.load_checkpoint(source).step == 10
+
+
+def test_the_best_point_survives_what_happens_to_its_table(tmp_path):
+    first = two_points(tmp_path, keep_checkpoints=0)
+    (best,) = (t for t in first.trials if t.config["hparams"]["learning_rate"] == 1e-2)
+    table = Path(best.folder) / "eval_measurements.csv"
+    table.write_text(table.read_text().replace(",", ";").replace(".", ","))
+    assert two_points(tmp_path, keep_checkpoints=0, resume=True).table == first.table
+    table.unlink()
+    with pytest.warns(UserWarning, match="has lost evaluations"):
+        two_points(tmp_path, keep_checkpoints=0, resume=True)
+    kept = two_points(tmp_path / "kept")
+    for table in (tmp_path / "kept").rglob("eval_measurements.csv"):
+        table.write_text("".join(table.read_text().splitlines(keepends=True)[:2]))
+    assert two_points(tmp_path / "kept", resume=True).table == kept.table

@@ -145,3 +145,13 @@ def test_a_workload_in_a_temporary_folder_sweeps_on_two_ray_workers_and_scores(
     (tmp_path / "spirals.py").unlink()
     scores = json.loads(launch.algoray("score", "results", "--json", cwd=tmp_path).stdout)
     assert "spirals" in json.dumps(scores)
+
+
+def test_a_function_of_the_workload_imports_what_lies_beside_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (file,) = write_workload(tmp_path / "late_import.py")
+    (tmp_path / "beside_the_workload.py").write_text("ANSWER = 3")
+    file.write_text(
+        f"{file.read_text()}\ndef late():\n    import beside_the_workload as b\n    return b.ANSWER"
+    )
+    assert loading.find_origin(str(file)).definition.data.__globals__["late"]() == 3

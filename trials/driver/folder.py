@@ -11,6 +11,7 @@ from algoray.compat.released_hash import released_sha256
 from algoray.compat.traits import read_traits
 from algoray.runner.checkpoint.checkpoints import finished
 from algoray.runner.errors import UsageError
+from algoray.runner.options.config import Options
 from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
@@ -24,11 +25,7 @@ from algoray.trials.stored import has_records, is_final, remove_records, stored_
 def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     """Return the plan with its seed settled, and the result if the trial is finished already."""
     config = plan.config
-    if f"{config.init_from}/".startswith(f"{plan.folder}/"):
-        raise UsageError(
-            f"--init-from {config.init_from} is this trial's own folder. Give --name, --trial or "
-            "--out for a new one, or carry on with --resume."
-        )
+    keep_first_weights(config, plan.folder)
     used = has_records(store)
     start = stored_start(store) if config.resume else None
     if used and not config.overwrite and start is None:
@@ -75,6 +72,15 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     return plan, None
 
 
+def keep_first_weights(options: Options, location: str) -> None:
+    """Refuse to train in, or to replace, the folder that `--init-from` reads."""
+    if f"{options.init_from}/".startswith(f"{location}/"):
+        raise UsageError(
+            f"--init-from {options.init_from} is a trial's own folder, which this command would "
+            "replace. Give --name, --trial or --out for a new one, or carry on with --resume."
+        )
+
+
 def remove_trial(location: str) -> None:
     """Remove a trial's records, and its folder unless others have put files there."""
     with lock.locked(location) as held, writing(location):
@@ -93,6 +99,8 @@ def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[
         if not plan.config.stored_code and (files := stored_code.changes(store, manifest, bundle)):
             return plan, ", ".join(files)
         bundle = stored_code.restored(store, manifest, bundle)
+        if plan.config.stored_code:
+            bundle = stored_code.with_spare(store, bundle)
         if bundle.sha256 != plan.entry.sha256 and not plan.entry.optimizer:
             plan = replace(plan, entry=replace(plan.entry, traits=read_traits(bundle)))
         return replace(plan, entry=replace(plan.entry, bundle=bundle)), ""

@@ -91,6 +91,8 @@ class Monitor:
         limit_s = max(_LEAST_PATIENCE_S, *(frozen_s * _PATIENCE[s.phase] for s in started))
         if leader.past_budget and leader.phase == "training":
             limit_s = frozen_s  # Nothing that this step may yet do can count.
+        elif leader.past_budget and leader.phase == "compiling":
+            limit_s = max(_LEAST_PATIENCE_S, frozen_s)
         if time.monotonic() - self._progressed > limit_s:
             places = "".join(f"\n  rank {s.rank} on {s.host}: {s.place}" for s in started)
             raise HungError(

@@ -59,6 +59,7 @@ def find_entry(options: Options) -> Entry:
             with storage.opened(trial) as store:
                 if manifest := stored_code.manifest_of(store):
                     bundle = stored_code.bundle_at(store, manifest, path)
+                    bundle = stored_code.with_spare(store, bundle)
                     return Entry(bundle.name, bundle, read_traits(bundle))
     return read_entry(options.submission)
 
@@ -168,7 +169,7 @@ def _with_a_point(plan: Plan) -> Plan:
     """Give a submission that cannot run without hyperparameters those that come with it."""
     config, bundle = plan.config, plan.entry.bundle
     self_tuning = config.ruleset == "self" and "ruleset" in config.model_fields_set
-    if self_tuning or config.hparams is not None or not plan.entry.traits.needs_hyperparameters:
+    if self_tuning or config.has_point or not plan.entry.traits.needs_hyperparameters:
         return plan
     if not bundle or not (beside := bundle.entry.with_name(SEARCH_SPACE)).exists():
         return plan
@@ -176,7 +177,8 @@ def _with_a_point(plan: Plan) -> Plan:
         f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under "
         "--ruleset external."
     )
-    return replace(plan.changed(ruleset="external", hparams=first_point(beside)), notes=(note,))
+    point = first_point(beside) | (config.hparams or {})
+    return replace(plan.changed(ruleset="external", hparams=point), notes=(note,))
 
 
 def make_plan(config: RunConfig, entry: Entry, *, local: bool) -> Plan:

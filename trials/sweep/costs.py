@@ -1,5 +1,6 @@
 """What a sweep is likely to cost, from the calibrations that its root holds."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -34,3 +35,10 @@ def expected_share(config: SweepConfig) -> float:
     if not config.stop_at_target:
         return 1.0
     return _OF_BUDGET * (_GIVEN_UP if config.give_up else _PRUNED if config.prunes else 1.0)
+
+
+def longest_s(plan: Plan) -> float:
+    """Return the clock at which a trial at the baseline's pace ends, by its budget or its steps."""
+    schedule = plan.schedule
+    steps_s = (schedule.max_steps or math.inf) * plan.official_facts.official_step_s
+    return min(schedule.budget_s, steps_s)

@@ -29,6 +29,17 @@ def trial_folders(location: str) -> list[str]:
     return [storage.join(location, name) for name in names]
 
 
+def _record_folder(design: Design, workload: str) -> str:
+    # Here, scorers look only at folders that are named like trials.
+    name = f"{workload}_{design.config.framework}"
+    return storage.join(design.config.out, design.name, "study_0", name, ".sweep")
+
+
+def was_swept(design: Design, workload: str) -> bool:
+    with storage.opened(_record_folder(design, workload)) as store:
+        return store.read(_RECORD) is not None
+
+
 class WorkloadFolders:
     """Holds one workload against other sweeps, until the stack is closed."""
 
@@ -44,9 +55,7 @@ class WorkloadFolders:
         config = design.config
         self._root = storage.join(config.out, design.name)
         self._name = f"{workload}_{config.framework}"
-        # Here, scorers look only at folders that are named like trials.
-        place = storage.join(self._root, "study_0", self._name, ".sweep")
-        self.store = stack.enter_context(lock.locked(place)).store
+        self.store = stack.enter_context(lock.locked(_record_folder(design, workload))).store
         if not (config.resume or config.overwrite) and (used := next(self._existing(), None)):
             raise UsageError(
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
@@ -56,6 +65,7 @@ class WorkloadFolders:
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
+            folder.keep_first_weights(config, location)
             with lock.locked(location):  # Refuses one that is running.
                 self.replaces = True
         begun = self._begun() if config.resume else {}

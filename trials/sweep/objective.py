@@ -37,7 +37,7 @@ class Objective:
                 f"--objective cannot be {name!r}. Name a metric, such as validation/loss."
             )
         mode: str | None = config.objective_mode or next(
-            (m for m, ends in _ENDINGS.items() if metric.endswith(ends)), None
+            (m for m, ends in _ENDINGS.items() if metric.rpartition("_")[2] in ends), None
         )
         if metric == target.metric and not config.objective_mode:
             mode = "max" if target.higher_is_better else "min"

@@ -125,7 +125,10 @@ def summarise(
     }
     scales = costs.scales(config, [trial.plan for trial in trials])
     hours = [t.planned.budget_s / (scales[t.workload] or 1) / 3600 for t in trials]
-    expected = costs.expected_share(config) * sum(hours) if all(scales.values()) else None
+    longest = [costs.longest_s(t.plan) / (scales[t.workload] or 1) / 3600 for t in trials]
+    share = costs.expected_share(config)
+    likely = sum(min(share * whole, most) for whole, most in zip(hours, longest, strict=True))
+    expected = likely if all(scales.values()) else None
     return SweepResult(
         workloads={name: summary for name, (summary, _) in found.items()},
         trials=[trial.result for trial in trials if trial.result],
@@ -139,6 +142,6 @@ def summarise(
         stopped_by=stopped_by,
         table=[row for _, table in found.values() for row in table],
         expected_gpu_hours=expected and expected * gpus,
-        expected_hours=expected and max(expected / at_once, max(hours)),
+        expected_hours=expected and max(expected / at_once, max(longest)),
         at_once=at_once,
     )

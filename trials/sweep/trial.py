@@ -2,15 +2,18 @@
 
 import json
 import secrets
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from algoray.runner.checkpoint.checkpoints import saved_progress
 from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError, SuspendedError
 from algoray.runner.options.config import QUEUE_S
 from algoray.runner.options.search_space import SearchSpace
 from algoray.runner.progress import Row
+from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.trials import stored
@@ -56,8 +59,23 @@ class SweepTrial:
         return self.result.status if self.result else "running" if self.running else "waiting"
 
     def read_evaluations(self) -> list[Row]:
+        """Return a finished trial's rows: from their file if that is whole, else a checkpoint."""
+        last = self.result.metrics.get("global_step") if self.result else None
+
+        def whole(rows: list[Row]) -> bool:
+            return last is None or any(row["global_step"] == last for row in rows)
+
         with storage.opened(self.plan.folder) as store:
-            return stored.evaluations(store)
+            if whole(rows := stored.evaluations(store)):
+                return rows
+            if whole(saved := saved_progress(store).evaluations):
+                return saved
+        warnings.warn(
+            f"{self.plan.folder} has lost evaluations, so the sweep may rank it too low. Restore "
+            f"its {EVALUATIONS}, or delete the folder to run it again.",
+            stacklevel=1,
+        )
+        return rows
 
 
 @dataclass

@@ -91,6 +91,9 @@ def _run(path: str, code: bytes) -> types.ModuleType:
         exec(compile(code, path, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(folder)
+    # Its functions import when they are called, for as long as this process knows the workload.
+    if folder not in sys.path:
+        sys.path.append(folder)
     return module
 
 
