@@ -20,12 +20,12 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.facts import Framework, Kernels, Setup
 from algoray.runner.options.config import Options
 from algoray.runner.system import storage
-from algoray.runner.system.machine import has_gpus, local_gpus
+from algoray.runner.system.machine import driver_fault, has_gpus, local_gpus
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trials import outcome
 from algoray.trials.driver import lock
-from algoray.trials.driver.layout import choose_layout
+from algoray.trials.driver.layout import choose_layout, has_gpus_of
 from algoray.trials.driver.monitor import Monitor, View
 from algoray.trials.mailbox import MemoryMailbox
 from algoray.trials.messages import Layout
@@ -49,6 +49,7 @@ class Findings:
 def _examine(out: str, attempt: str, data_dir: str) -> dict[str, Any]:
     """Return what one node has and sees."""
     found: dict[str, Any] = {"host": socket.gethostname(), "gpus": local_gpus(), "complaints": []}
+    found["driver_fault"] = driver_fault()
     found["versions"] = outcome.versions("jax") | outcome.versions("pytorch")
     found["storage"], found["data"] = "shared", {}
     try:
@@ -127,6 +128,8 @@ def _take(findings: Findings, node: dict[str, Any], answer: Any) -> None:
         findings.failures.append(f"{address} cannot run algoray ({reason}). Install it there.")
         return
     complaints = found.pop("complaints")
+    if fault := found.pop("driver_fault"):
+        complaints.append(f"nvidia-smi says {fault!r:.200}. Mend the driver.")
     if (granted := int(resources.get("GPU", 0))) > len(found["gpus"]):
         complaints.append(
             f"Ray offers {granted} GPUs, and nvidia-smi finds {len(found['gpus'])}. Mend the "
@@ -137,24 +140,28 @@ def _take(findings: Findings, node: dict[str, Any], answer: Any) -> None:
 
 
 def _start_a_worker(options: Options, view: View) -> None:
-    """Have an autoscaler start a node, if the cluster has none that can train."""
-    if not any(node.cpus or node.gpus for node in nodes.present()):
+    """Have an autoscaler start a node, if the cluster has none of the kind that is asked for."""
+    wants_gpus = options.device == "gpu" or options.accelerator
+    if not any(
+        has_gpus_of(node, options.accelerator) if wants_gpus else node.cpus or node.gpus
+        for node in nodes.present()
+    ):
         layout = choose_layout(options.model_copy(update={"workers": 1}), nodes.possible(options))
         nodes.Waiting(Monitor(MemoryMailbox(), "doctor", layout, options, view)).until_free()
 
 
-def _widest_layout(framework: Framework | None) -> Layout:
+def _widest_layout(options: Options) -> Layout:
     """Return workers on all GPUs; without any, one on each node, or two on the only one."""
-    present = nodes.present()
-    if gpus := sorted((node.gpus for node in present if node.gpus), reverse=True):
-        each = math.gcd(*gpus) if framework == "jax" else 1
-        return Layout(tuple(count // each for count in gpus), each, gpu=True)
+    present, kind = nodes.present(), options.accelerator
+    if gpus := sorted((node.gpus for node in present if has_gpus_of(node, kind)), reverse=True):
+        each = math.gcd(*gpus) if options.framework == "jax" else 1
+        return Layout(tuple(count // each for count in gpus), each, gpu=True, accelerator=kind)
     cpus = [node.cpus for node in present if node.cpus]
     return Layout((1,) * len(cpus) if len(cpus) > 1 else (min(sum(cpus), 2),))
 
 
 def _try_collective(findings: Findings, options: Options, view: View) -> None:
-    framework, layout = options.framework, _widest_layout(options.framework)
+    framework, layout = options.framework, _widest_layout(options)
     assert framework, "chosen by the caller"
     # The workers get fifteen times this to meet.
     patient = options.model_copy(update={"wait_for_nodes": _WAIT_S, "frozen_after": 16})

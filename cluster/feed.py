@@ -81,6 +81,7 @@ class BatchNumbers(ray.data.Datasource):
 class MakeBatch:
     def __init__(self, maker: BatchMaker, stream: Any) -> None:
         self._maker = maker
+        stream.launched.remote()
         stream.arrive.remote(maker.warm_up())
 
     def __call__(self, number: pa.Table) -> pa.Table:
@@ -94,6 +95,7 @@ class _Stream:
         self._changed = threading.Condition()
         self._blocks: dict[int, Any] = {}
         self._arrivals, self._limit, self._reading = 0, 0, False
+        self._launches = 0
         self._failure: AlgorayError | None = None
         self._statistics = ""
 
@@ -103,9 +105,14 @@ class _Stream:
             args=(maker, count, where, ray.get_runtime_context().current_actor),
             daemon=True,
         ).start()
+
+        def ready() -> object:
+            return self._failure or (self._arrivals >= count and self._reading)
+
         with self._changed:
-            if self._changed.wait_for(
-                lambda: self._failure or (self._arrivals >= count and self._reading), _START_S
+            # On another node a loader may be copying the data, which the driver's limit covers.
+            if self._changed.wait_for(ready, _START_S) or (
+                maker.anywhere and self._launches >= count and self._changed.wait_for(ready)
             ):
                 return self._failure
         return UsageError(
@@ -146,6 +153,10 @@ class _Stream:
                 statistics,
             )
             self._changed.notify_all()
+
+    def launched(self) -> None:
+        with self._changed:
+            self._launches += 1
 
     def arrive(self, failure: AlgorayError | None) -> None:
         with self._changed:

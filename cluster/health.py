@@ -21,7 +21,9 @@ _START_S = 1200.0
 
 
 def _on_node_of(status: WorkerStatus, function: Callable[[int], Any]) -> Any:
-    return ray.remote(function).options(**on_node(status.node_id)).remote(status.pid)
+    # A Tune trial's tasks would otherwise stay in its placement group, which is on another node.
+    where = {**on_node(status.node_id), "scheduling_strategy": "DEFAULT"}
+    return ray.remote(function).options(**where).remote(status.pid)
 
 
 class Health:

@@ -70,7 +70,8 @@ def possible(options: Options) -> list[Node]:
     wants_gpus = options.device == "gpu" or options.gpus_per_node or options.accelerator
     like = [node for node in workers if has_gpus_of(node, options.accelerator)]
     if not like and options.device != "cpu" and (wants_gpus or not workers):
-        like = [Node(48, options.gpus_per_node or OFFICIAL_GPUS, options.accelerator)]
+        kind = options.accelerator and options.accelerator.upper()  # As Ray names NVIDIA's cards.
+        like = [Node(48, options.gpus_per_node or OFFICIAL_GPUS, kind)]
     largest = max(like or workers or [Node(options.workers or 1)], key=lambda n: (n.gpus, n.cpus))
     return here + [replace(largest, assumed=True)] * 2 * (options.nodes or 1)
 

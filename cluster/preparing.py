@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from algoray.cluster.connection import connected
-from algoray.datasets.preparation import Task
+from algoray.datasets.preparation import Task, side_by_side
 from algoray.runner.errors import WorkerLostError
 
 
@@ -14,9 +14,14 @@ def on_ray_data(address: str | None, tasks: Sequence[Task]) -> Iterator[str | No
         import ray
         import ray.data
 
+        if not ray.cluster_resources().get("CPU"):
+            # An autoscaler would answer with GPU nodes, which need not see this machine's folders.
+            yield from side_by_side(tasks)
+            return
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
         context.print_on_execution_start = False
+        context.execution_no_progress_timeout_s = -1  # One task may take hours.
         # By reference, or the descriptions of all tasks would travel with each one.
         stored = [ray.put(task) for task in tasks]
 

@@ -81,7 +81,13 @@ def schedulers(config: SweepConfig) -> PerStudy[TrialScheduler]:
     def adapt(scheduler: TrialScheduler, trial: SweepTrial) -> None:
         if not scheduler.metric:
             objective = Objective.of(config, trial.plan)
-            scheduler.set_search_properties(objective.column, objective.mode)
+            # Tune refuses both if the scheduler has a mode of its own.
+            if not scheduler.set_search_properties(objective.column, objective.mode):
+                scheduler.set_search_properties(objective.column, None)
+        else:
+            own = config.model_copy(update={"objective": scheduler.metric, "objective_mode": None})
+            with suppress(UsageError):  # Tune asks for the mode, if the scheduler has none.
+                scheduler.set_search_properties(None, Objective.of(own, trial.plan).mode)
 
     return PerStudy(config.scheduler, asha, adapt)
 
@@ -120,6 +126,15 @@ class Searchers:
             return dict(space.points[chosen[_POINT]])
         plain = {name: v.item() if hasattr(v, "item") else v for name, v in chosen.items()}
         return plain
+
+    def metric(self, trial: SweepTrial) -> str | None:
+        """Return the column that the trial's searcher goes by, unless that is the cost."""
+        return None if (metric := self._of(trial).metric) == "cost" else metric
+
+    def pass_on(self, event: str, trial: SweepTrial) -> None:
+        """Tell a searcher that wants to know, as BOHB's does, of a pause or its end."""
+        if trial in self._suggested and hasattr(searcher := self._of(trial), event):
+            getattr(searcher, event)(trial.key)
 
     def observe(self, trial: SweepTrial, row: dict[str, Any]) -> None:
         if trial in self._suggested and not trial.result and self._of(trial).metric in row:

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.logger import JsonLoggerCallback
-from ray.tune.result import RESULT_DUPLICATE
+from ray.tune.result import DEFAULT_METRIC, RESULT_DUPLICATE
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
@@ -138,6 +138,7 @@ class _Trials(_Unsaved, Searcher):
         )
         self._replaying: set[SweepTrial] = set()
         self._next_tick = 0.0
+        self._missed: set[str] = set()
         self.by_id: dict[str, SweepTrial] = {}
 
     def tick(self) -> None:
@@ -174,7 +175,27 @@ class _Trials(_Unsaved, Searcher):
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if isinstance(self.scheduler.search, search.Searchers):
+            self.check_metric(self.scheduler.search.metric(self.by_id[trial_id]), result)
             self.scheduler.search.observe(self.by_id[trial_id], result)
+
+    def check_metric(self, metric: str | None, result: dict[str, Any]) -> None:
+        """Warn once of a metric that is missing; Tune's objects then do nothing, in silence."""
+        if metric and "score" in result and metric not in result and metric not in self._missed:
+            self._missed.add(metric)
+            columns = ", ".join(name for name in result if name.startswith("validation/"))
+            self.scheduler.view.say(
+                f"Warning: the searcher or scheduler goes by {metric!r}, which an evaluation "
+                f"lacks. Choose from {columns}; the other splits need --eval-splits all."
+            )
+
+    # BOHB's scheduler calls these two.
+    def on_pause(self, trial_id: str) -> None:
+        if isinstance(self.scheduler.search, search.Searchers):
+            self.scheduler.search.pass_on("on_pause", self.by_id[trial_id])
+
+    def on_unpause(self, trial_id: str) -> None:
+        if isinstance(self.scheduler.search, search.Searchers):
+            self.scheduler.search.pass_on("on_unpause", self.by_id[trial_id])
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self._replaying.discard(trial := self.by_id[trial_id])
@@ -204,6 +225,8 @@ class _ByStudy(_Unsaved, FIFOScheduler):
         self._of(trial).on_trial_remove(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if (metric := self._of(trial).metric) != DEFAULT_METRIC:
+            self._trials.check_metric(metric, result)
         decision = self._of(trial).on_trial_result(tune_controller, trial, result)
         # The evaluations of a trial that has ended are all wanted, and cost nothing more.
         ended = not self._trials.by_id[trial.trial_id].running

@@ -110,7 +110,7 @@ def status(*, data_dir: str | None = None, verify: Switch = False, json: Switch 
     """
     from algoray.datasets import catalogue
 
-    location = storage.settle(data_dir or default_data_dir(), "--data-dir")
+    location = storage.as_prepared(storage.settle(data_dir or default_data_dir(), "--data-dir"))
     states = catalogue.survey(location, every_byte=verify)
     if json:
         print(strict_json([state._asdict() for state in states]), end="")

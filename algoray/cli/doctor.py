@@ -30,7 +30,9 @@ def doctor(*, json: Switch = False, **options: Any) -> None:
     given = build_config(Options, options)
     places = {
         "out": storage.lasting(storage.settle(given.out, "--out")),
-        "data_dir": storage.settle(given.data_dir or default_data_dir(), "--data-dir"),
+        "data_dir": storage.as_prepared(
+            storage.settle(given.data_dir or default_data_dir(), "--data-dir")
+        ),
     }
     with connected(given.address):
         from algoray.cluster.doctor import examine

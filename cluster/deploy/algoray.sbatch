@@ -42,8 +42,10 @@ head_ip=$(getent ahostsv4 "${hosts[0]}" | awk 'NR == 1 {print $1}')
 address=$head_ip:6379
 
 # Slurm ends a job by signalling all its processes, and Ray must outlive the last checkpoint.
+# Ray is told of the GPUs, or it would take a node with a broken driver for one without any.
 start_ray() {
-  srun --nodes=1 --ntasks=1 --nodelist="$1" env --block-signal=TERM ray start --block "${@:2}" &
+  srun --nodes=1 --ntasks=1 --nodelist="$1" env --block-signal=TERM ray start --block "${@:2}" \
+    ${SLURM_GPUS_ON_NODE:+--num-gpus="$SLURM_GPUS_ON_NODE"} &
 }
 start_ray "${hosts[0]}" --head --node-ip-address="$head_ip" --port=6379 \
   --include-dashboard=false --disable-usage-stats

@@ -17,13 +17,25 @@ def local_cpus() -> int:
     return cpus
 
 
+def _ask_driver() -> subprocess.CompletedProcess[str] | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    asked = [program, "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.run(asked, capture_output=True, text=True, check=False)
+
+
+def driver_fault() -> str | None:
+    """Return what nvidia-smi says if this machine has GPUs, and they are broken."""
+    # 6 and 9 are "no devices" and "no driver loaded", as on a login node or a laptop.
+    if (answer := _ask_driver()) is None or answer.returncode in (0, 6, 9):
+        return None
+    return " ".join((answer.stdout + answer.stderr).split()) or f"status {answer.returncode}"
+
+
 def local_gpus() -> list[str]:
     """Return the names of the GPUs that this process may use, without starting CUDA."""
-    if not (program := shutil.which("nvidia-smi")):
-        return []
-    asked = [program, "--query-gpu=name", "--format=csv,noheader"]
-    answer = subprocess.run(asked, capture_output=True, text=True, check=False)
-    names = answer.stdout.splitlines() if answer.returncode == 0 else []
+    answer = _ask_driver()
+    names = answer.stdout.splitlines() if answer and answer.returncode == 0 else []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return names
     return names[: sum(item.strip() not in ("", "-1") for item in visible.split(","))]

@@ -69,6 +69,11 @@ def lasting(location: str) -> str:
     return str(Path.home() / inside[1]) if inside else location
 
 
+def as_prepared(location: str) -> str:
+    """Return a folder that was sent with a Ray job, or else where an earlier job would put it."""
+    return location if os.path.isdir(location) else lasting(location)  # noqa: PTH112
+
+
 def join(location: str, *parts: str) -> str:
     """Return the location of something inside.
 

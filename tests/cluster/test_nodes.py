@@ -10,7 +10,7 @@ from algoray.runner.records.result import Result
 from tests.cluster.namespaces import address, three_nodes
 from tests.launch import steps, train
 from tests.shared_files import ROOT
-from tests.submitting import fault, submission
+from tests.submitting import FREEZE, fault, notes, submission
 
 STEPS = "--seed 1 --max-steps 20 --no-stop-at-target --budget 3600"
 # The step at which the test does its harm waits until it has been done.
@@ -155,6 +155,18 @@ def test_a_sweep_from_a_bare_checkout_spreads_over_the_nodes(nodes, tmp_path):
     )
     placed = sorted(hosts(Result.read(p.parent)) for p in tmp_path.glob("out/*/*/*/*/result.json"))
     assert placed == [[address(2)] * 2, [address(3)] * 2]
+
+
+@pytest.mark.release
+def test_a_sweep_ends_a_frozen_worker_on_another_node(nodes, home, tmp_path):
+    path = submission(tmp_path, "pytorch", fault(f"note(os.getpid()); {FREEZE}"))
+    flags = f"--submission {path} --studies 1 --frozen-after 4 {STEPS} --out {tmp_path}/out"
+    finish(nodes.submit(home, "algoray", "sweep", "digits", *flags.split()))
+    result = only_result(tmp_path / "out")
+    assert (result.steps, result.preemption_count) == (20, 1) and hosts(result) != [address(1)]
+    gone = f"import psutil; assert not psutil.pid_exists({notes(path)[0]})"
+    for node in (2, 3):
+        finish(nodes.popen("python", "-c", gone, node=node))
 
 
 @pytest.mark.release

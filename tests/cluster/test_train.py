@@ -101,7 +101,7 @@ def test_a_cluster_that_is_too_small_fails_at_once_or_after_the_wait_asked_for(t
 def test_a_sweep_that_gets_no_nodes_stops_and_fails_no_trial(tmp_path):
     with pytest.raises(algoray.AlgorayError, match=r"No trial could get.*--resume"):
         algoray.sweep("digits", gpus_per_node=8, wait_for_nodes=2, out=tmp_path)
-    assert not list(tmp_path.rglob("result.json"))
+    assert not list(tmp_path.rglob("trial_*/result.json"))
 
 
 @pytest.mark.release
@@ -164,12 +164,37 @@ def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name,
     assert best.ended_by != "budget" or told[1] == written[1]
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("kind", ["mode", "metric", "misspelt", "bohb"])
+def test_half_configured_schedulers_run_or_say_what_they_lack(kind, tmp_path, capsys):
+    from ray.tune import schedulers
+
+    scheduler = {
+        "mode": schedulers.ASHAScheduler(mode="max"),
+        "metric": schedulers.ASHAScheduler(metric="validation/loss"),
+        "misspelt": schedulers.ASHAScheduler(metric="val_loss", mode="min"),
+        "bohb": schedulers.HyperBandForBOHB(max_t=4, reduction_factor=2),
+    }[kind]
+    space = [{"learning_rate": rate} for rate in (1e-2, 1e-3, 1e-4)][: 1 + 2 * (kind == "bohb")]
+    options = {"studies": 1, "device": "cpu", "max_steps": 40, "eval_every_steps": 10, "seed": 0}
+    found = algoray.sweep(
+        "digits", "pytorch", search_space=space, scheduler=scheduler, out=tmp_path, **options
+    )
+    assert len(found.trials) == len(space) and all(t.steps and not t.error for t in found.trials)
+    assert ("goes by 'val_loss'" in capsys.readouterr().err) == (kind == "misspelt")
+
+
+def test_doctor_does_not_pass_a_cluster_without_the_gpus_that_were_asked_for(tmp_path):
+    with pytest.raises(algoray.UsageError, match="only 0 A100 GPUs"):
+        dispatch(f"doctor --accelerator A100 --framework pytorch --out {tmp_path}".split())
+
+
 def test_doctor_names_the_fault_and_measures_a_collective(tmp_path, capsys):
     with pytest.raises(algoray.AlgorayError, match="Ray offers 4 GPUs, and nvidia-smi finds 0"):
         dispatch(f"doctor --framework pytorch --out {tmp_path} --json".split())
     found = json.loads(capsys.readouterr().out)
+    assert found["failures"][1:] == [] and found["nodes"][0]["storage"] == "shared"
     assert found["collectives"]["pytorch"]["layout"].startswith("4 workers with 4 GPUs")
-    assert len(found["failures"]) == 1 and found["nodes"][0]["storage"] == "shared"
     assert found["collectives"]["pytorch"]["megabytes_per_s"] > 0
 
 

@@ -135,3 +135,14 @@ def test_a_trial_that_moves_and_then_crashes_records_all_its_hardware(tmp_path):
         ["cpu"],
         [["cpu"] * 2],
     )
+
+
+def test_a_broken_driver_is_no_reason_to_train_on_cpus(tmp_path, monkeypatch):
+    said = "Failed to initialize NVML: Driver/library version mismatch"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{said}'; exit 18")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    options = {"out": tmp_path, "in_process": True, "quiet": True, "overwrite": True, **steps(1)}
+    with pytest.raises(algoray.UsageError, match=r"version mismatch.*--device cpu"):
+        algoray.run("digits", "pytorch", **options)
+    assert algoray.run("digits", "pytorch", device="cpu", **options).steps == 1

@@ -113,7 +113,9 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
         update={
             "framework": framework,
             "out": storage.lasting(storage.settle(options.out, "--out")),
-            "data_dir": storage.settle(options.data_dir or default_data_dir(), "--data-dir"),
+            "data_dir": storage.as_prepared(
+                storage.settle(options.data_dir or default_data_dir(), "--data-dir")
+            ),
             "init_from": options.init_from and _first_weights(options, framework, local),
             "local_cache": cache and storage.settle(cache, "--local-cache"),
         }

@@ -22,7 +22,7 @@ from algoray.runner.facts import OFFICIAL_GPUS, Setup
 from algoray.runner.learner import Submission
 from algoray.runner.options.config import cache_home
 from algoray.runner.options.hyperparameters import watched
-from algoray.runner.system.machine import has_gpus
+from algoray.runner.system.machine import driver_fault, has_gpus
 from algoray.runner.trainer import Hardware, Trainer
 from algoray.trainers import shard_mode
 from algoray.trials.messages import Plan
@@ -52,6 +52,11 @@ def hardware_of(plan: Plan, context: WorkerContext) -> Hardware:
         raise UsageError(
             f"Ray granted GPUs on {context.node}, but none works there. Mend its driver, or take "
             "the node out; `algoray doctor` checks all nodes, and --device cpu trains without GPUs."
+        )
+    if not gpu and config.device == "auto" and (fault := driver_fault()):
+        raise UsageError(
+            f"The GPUs of {context.node} do not work: nvidia-smi says {fault!r:.200}. Mend its "
+            "driver, or train without GPUs by giving --device cpu."
         )
     compiles = gpu if config.torch_compile is None else config.torch_compile
     caches = config.size == "tiny" if config.compile_cache is None else config.compile_cache

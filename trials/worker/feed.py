@@ -51,6 +51,8 @@ class Feed:
                 position,
                 self.plan.config.loader_placement == "any",
             )
+            if maker.anywhere:
+                self.context.enter("opening the data")
             with loaded(maker, self.loaders, self.context.loaders) as batches:
                 yield Stream(self._timed(batches))
         elif _is_quick(make, position):
