@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
 from algoray.algorithms.algorithm import Coefficients
 from algoray.algorithms.jax_step import BaseStep
-from algoray.algorithms.optimizer import ALGORITHM, checked_arguments
+from algoray.algorithms.optimizer import ALGORITHM, checked_arguments, rate_in_state
 from algoray.trainers import sharding
 
 
@@ -23,6 +25,8 @@ class Step(BaseStep):
         self._rate_name, self._peak, self._arguments = checked_arguments(
             self._make, hyperparameters
         )
+        if self._stores_its_rate(params):
+            raise rate_in_state(getattr(self._make, "__name__", str(self._make)))
         state = sharding.init(self._optimizer(1.0).init, params)
         if "ScheduleFreeState" in str(jax.tree.structure(state)):
             workload.warn(
@@ -31,6 +35,19 @@ class Step(BaseStep):
                 "with prepare_for_eval."
             )
         return state
+
+    def _stores_its_rate(self, params: Any) -> bool:
+        @jax.jit
+        def scalars(params: Any, share: Any) -> list[Any]:
+            leaves = jax.tree.leaves(self._optimizer(share).init(params))
+            return [
+                x
+                for x in map(jnp.asarray, leaves)
+                if x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.floating)
+            ]
+
+        whole, half = (jax.device_get(scalars(params, share)) for share in (1.0, 0.5))
+        return not np.array_equal(np.float32(whole), np.float32(half), equal_nan=True)
 
     def _optimizer(self, share: Any) -> Any:
         """Return it at this share of the peak rate: a number, so that it needs no schedules."""

@@ -124,6 +124,13 @@ def checked_arguments(
     return rate_name, peak, arguments
 
 
+def rate_in_state(name: str) -> UsageError:
+    return UsageError(
+        f"The optimizer {name} keeps its learning rate in its state, as optax.inject_hyperparams "
+        "does, so the schedule could not change it. Use the rate directly."
+    )
+
+
 def _coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
     return {"share": cosine(settings, step, step_hint)}
 

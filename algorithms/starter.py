@@ -65,6 +65,9 @@ def write_from_optimizer(
         imports += f"import {reference.home}\n"
     source = _submission(framework, reference.attribute, make, imports)
     if code:
+        # The written step injects the rate itself, and runs where nothing of ours can check it.
+        if b"inject_hyperparams(" in code:
+            raise optimizer.rate_in_state(reference.attribute)
         if clashes := _redefined(decode_source(code), reference.attribute, source):
             raise UsageError(
                 f"{reference.home} uses {', '.join(clashes)}, which the submission around it "

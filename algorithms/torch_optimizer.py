@@ -9,7 +9,7 @@ from algoray.algorithms.optimizer import ALGORITHM, checked_arguments
 from algoray.algorithms.torch_step import BaseStep
 from algoray.runner import spec
 from algoray.runner.errors import UsageError
-from algoray.trainers import sharding
+from algoray.trainers import sharding, torch_sharding
 
 
 class Step(BaseStep):
@@ -34,6 +34,8 @@ class Step(BaseStep):
         self._peaks = [group[self._rate_key] for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
+        # Whether the weights may be those for evaluation, as in a checkpoint.
+        self._swapped = True
         return {"optimizer": optimizer}
 
     def update_params(
@@ -51,6 +53,9 @@ class Step(BaseStep):
             group[self._rate_key] = peak * share
         if hasattr(optimizer, "train"):
             optimizer.train()
+            if self._swapped:
+                torch_sharding.publish(list(self._parameters.values()))
+                self._swapped = False
 
         def closure() -> Tensor:
             optimizer.zero_grad()
@@ -74,4 +79,6 @@ class Step(BaseStep):
         # Optimizers that average, as the schedule-free ones do, swap the weights here.
         if hasattr(optimizer := optimizer_state["optimizer"], "eval"):
             optimizer.eval()
+            torch_sharding.publish(list(self._parameters.values()))
+            self._swapped = True
         return optimizer_state, current_param_container, None

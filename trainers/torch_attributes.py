@@ -18,6 +18,8 @@ _SETTINGS = ("require_backward_grad_sync", "broadcast_buffers")
 # What DDP adds to itself once it is running.
 _DDP_MARKS = ("_authoritative_rank", "_static_graph_delay_allreduce_enqueued")
 _CONTAINER = "container"
+# Among a module's changes, the names of attributes that a resume would bring back.
+_DELETED = "deleted attributes"
 
 
 def _modules(container: nn.Module) -> dict[str, nn.Module]:
@@ -75,6 +77,8 @@ class ModelAttributes:
                     k: v for k, v in entries if k not in self._entries[name] and v is not None
                 }:
                     found[table] = late
+            if gone := sorted(key for key in differed if key not in vars(module)):
+                found[_DELETED] = gone
             if found:
                 changes[name] = found
         return changes
@@ -103,9 +107,12 @@ class ModelAttributes:
             for key, value in found.items():
                 if key in _TABLES:
                     getattr(modules[name], key).update(value)
+                elif key == _DELETED:
+                    for deleted in value:
+                        vars(modules[name]).pop(deleted, None)
                 else:
                     vars(modules[name])[key] = value
-            self._differed.setdefault(name, set()).update(found.keys() - set(_TABLES))
+            self._differed.setdefault(name, set()).update(found.keys() - {*_TABLES, _DELETED})
 
 
 def _differs(built: Mapping[str, Any], key: str, value: Any, wrapper: bool) -> bool:

@@ -136,10 +136,25 @@ def optimizer(make: Callable[..., Any], model: nn.Module, **settings: Any) -> An
         pairs = [pair for pair in zip(parameters, parts, strict=True) if pair[0] is not pair[1]]
         zero_parts = made.zero_grad
 
-        def hand_over(*_: Any) -> None:
+        def hand_over() -> None:
             for parameter, part in pairs:
                 grad = parameter.grad
                 part.grad = None if grad is None else split(my_rows(grad), grad.shape)
+
+        def begin(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            hand_over()
+            if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
+                return None
+
+            def on_whole_weights() -> Any:
+                publish(parameters)  # The optimizer may have moved its rows since the last call.
+                loss = closure()
+                hand_over()
+                return loss
+
+            if len(args) > 1:
+                return (args[0], on_whole_weights, *args[2:]), kwargs
+            return args, {**kwargs, "closure": on_whole_weights}
 
         def finish(*_: Any) -> None:
             for _parameter, part in pairs:
@@ -150,7 +165,7 @@ def optimizer(make: Callable[..., Any], model: nn.Module, **settings: Any) -> An
             zero_parts(set_to_none)
             model.zero_grad(set_to_none)
 
-        made.register_step_pre_hook(hand_over)
+        made.register_step_pre_hook(begin)
         made.register_step_post_hook(finish)
         made.zero_grad = zero_grad
     return made

@@ -46,7 +46,10 @@ def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any])
     plain = Plan(config, entry, found.store.location).baseline()
     plain = plain.changed(
         **dict.fromkeys(("workers", "nodes", "gpus_per_node", "accelerator", "address"), None),
-        **dict.fromkeys(("devices_per_worker", "local_cache", "time_scale"), None),
+        **dict.fromkeys(
+            ("devices_per_worker", "local_cache", "time_scale", "gpus_per_trial"), None
+        ),
+        micro_batches=1,
         seed=config.seed,
         batch_size=contents["devices"],
         eval_batch_size=contents.get("eval_batch_size", config.eval_batch_size),
@@ -57,7 +60,9 @@ def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any])
     return make_plan(settle(plain.config, entry, local=True), entry, local=True)
 
 
-def evaluate(found: Found, splits: Sequence[Split], options: Mapping[str, Any]) -> Row:
+def evaluate(
+    found: Found, splits: Sequence[Split], options: Mapping[str, Any], warn: Callable[[str], None]
+) -> Row:
     """Return the checkpoint's step and metrics, under the names of a trial's columns."""
     contents = found.contents()
     plan, devices = _plan(found, contents, options), contents["devices"]
@@ -71,6 +76,11 @@ def evaluate(found: Found, splits: Sequence[Split], options: Mapping[str, Any]) 
     ranks = devices if here.gpu else len(contents["ranks"])
     layout = Layout((ranks,), devices // ranks, here.gpu, threads=here.threads)
     row: Row = {"global_step": contents["progress"]["step"]}
+    if not any(done["global_step"] == row["global_step"] for done in contents["evaluations"]):
+        warn(
+            f"The trial did not evaluate at step {row['global_step']}, so these are its training "
+            "weights, without any average that prepare_for_eval would put in their place."
+        )
     with ExitStack() as stack:
         parts = assemble(plan, WorkerContext(layout), source, stack)
         fresh = parts.workload.init_model_fn(parts.trainer.keys(plan.seed, "self").model_init)

@@ -1,5 +1,6 @@
 """`algoray eval`."""
 
+import sys
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
@@ -42,7 +43,10 @@ def evaluate(
     splits = [_SPLITS[name] for name in dict.fromkeys(split or ["validation"])]
     with output_kept_for_json(json), saved.found_at(trial, step) as found:
         checked = build_config(RunConfig, {**options, "workload": found.config.workload})
-        row = evaluating.evaluate(found, splits, {name: getattr(checked, name) for name in options})
+        given = {name: getattr(checked, name) for name in options}
+        row = evaluating.evaluate(
+            found, splits, given, lambda text: print(f"Warning: {text}", file=sys.stderr)
+        )
     if json:
         print(strict_json(row), end="")
     else:

@@ -221,6 +221,11 @@ class Checkpoints:
             digests = [blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts]
             index = blobs.finish()
         codec.save_sharded(checkpoint / SHARDED)
+        if writer.has_views:
+            self.warn(
+                "NumPy arrays in the optimizer state share memory, and after a resume or restart "
+                "they no longer would. Keep only the whole array, and slice it in each step."
+            )
         mine: dict[str, Any] = {
             **dict(zip(("shared", "own"), digests, strict=True)),
             "outline": self._origin.outline,

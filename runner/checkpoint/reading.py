@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -74,6 +75,8 @@ class PlainReader:
                     if name.startswith("_make_skeleton"):
                         return lambda *_: _stand_in("object")
                     return lambda *_: _stand_in("function")()
+                if module.startswith("jax") and re.search("sharding|mesh", name, re.IGNORECASE):
+                    return _stand_in(name)  # It would need the trial's devices.
                 try:
                     return _stand_in(name) if is_users(module) else super().find_class(module, name)
                 except (ImportError, AttributeError):

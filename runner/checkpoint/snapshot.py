@@ -171,6 +171,9 @@ class Writer:
         # The numbers of the fresh objects that are referred to, and of those that are refilled.
         self.used: set[int] = set()
         self.refilled: set[int] = set()
+        # Whether NumPy arrays share memory, which they will not once they are read back.
+        self.has_views = False
+        self._by_base: dict[int, list[np.ndarray]] = {}
 
     def blob(self, fetch: Fetch) -> str:
         return self._add_blob(fetch) if self._add_blob else ""
@@ -212,6 +215,12 @@ class Writer:
         if recipe := self._codec.reduce(value, self):
             return recipe
         if type(value) is np.ndarray and not value.dtype.hasobject:
+            if value.flags.writeable:
+                base = value if value.base is None else value.base
+                alike = self._by_base.setdefault(id(base), [])
+                others = (other for other in alike[-100:] if other is not value)
+                self.has_views |= any(np.may_share_memory(value, other) for other in others)
+                alike.append(value)
             return Op("numpy"), (self.blob(lambda: value), value.dtype, value.shape)
         if _is_record(value):
             return self._reduce_record(value)
@@ -219,7 +228,9 @@ class Writer:
             if _importable(value) or not (home := self.home(value)):
                 return None
             self._refills(home)
-            return Op("fresh"), (home,), _cells(value), None, None, Op("set_cells")
+            if self.surveying:
+                self._origin.opaque.append(functools.partial(_beside_closure, weakref.ref(value)))
+            return Op("fresh"), (home,), closure_of(value), None, None, Op("set_cells")
         known = self._origin.number(value) is not None
         if known or (self.surveying and _is_opaque(value)):
             self._origin.has_iterator |= isinstance(value, Iterator)
@@ -245,12 +256,20 @@ class Writer:
         return Op("new"), (type(value),), attributes, None, None, Op("set_attributes")
 
 
-def _cells(function: types.FunctionType) -> dict[int, Any]:
+def closure_of(function: types.FunctionType) -> dict[int, Any]:
     cells = {}
     for index, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # A variable that has no value yet.
             cells[index] = cell.cell_contents
     return cells
+
+
+def _beside_closure(reference: Callable[[], Any]) -> Any:
+    """Return a function's attributes and defaults, which are made anew at a resume."""
+    if (function := reference()) is None:
+        return None
+    held = vars(function), function.__defaults__, function.__kwdefaults__
+    return types.SimpleNamespace(__name__=function.__name__, held=held)
 
 
 def _set_cells(function: Any, cells: Mapping[int, Any]) -> None:
@@ -275,7 +294,9 @@ def _release(value: Any) -> None:
         return isinstance(item, dict | list | tuple) or hasattr(type(item), "__dlpack__")
 
     if isinstance(value, types.FunctionType):
-        _set_cells(value, {index: None for index, item in _cells(value).items() if is_heavy(item)})
+        _set_cells(
+            value, {index: None for index, item in closure_of(value).items() if is_heavy(item)}
+        )
     elif _is_record(value) and _is_hashed_by_identity(value):
         vars(value).update({name: None for name, item in vars(value).items() if is_heavy(item)})
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from algoray.runner.checkpoint.snapshot import is_users
+from algoray.runner.checkpoint.snapshot import closure_of, is_users
 
+_FRAMEWORKS = ("torch", "jax", "jaxlib", "optax", "flax", "numpy", "algoray")
 _DEPTH = 5
 _ITEMS = 100
 _HASHED_BYTES = 1 << 20
@@ -50,13 +51,26 @@ def _members(value: Any) -> list[Any]:
     if isinstance(value, type):
         return [own] if is_users(value.__module__) else []
     if isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__")):
-        cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)[-7:]]
-        return [own, value.__defaults__, *(cell.cell_contents for cell in cells)]
+        return [own, value.__defaults__, *closure_of(value).values()]
     kind = type(value)
     is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
     if is_users(kind.__module__) or hasattr(kind, "state_dict") or is_namespace:
         return [own, *(getattr(value, slot, None) for slot in getattr(kind, "__slots__", ()))]
     return [vars(value)["__wrapped__"]] if "__wrapped__" in getattr(value, "__dict__", ()) else []
+
+
+def _inside_library_code(value: Any) -> list[Any]:
+    """Return what an installed package's function or callable holds; frameworks keep caches."""
+    is_function = isinstance(value, types.FunctionType)
+    module = value.__globals__.get("__name__") if is_function else type(value).__module__
+    package = str(module).partition(".")[0]
+    if (
+        not callable(value)
+        or is_users(module)
+        or package in {*_FRAMEWORKS, *sys.stdlib_module_names}
+    ):
+        return []
+    return [getattr(value, "__dict__", {}), closure_of(value) if is_function else {}]
 
 
 def _marks(value: Any, is_saved: Callable[[Any], bool], depth: int = 0) -> Iterator[Any]:
@@ -72,6 +86,10 @@ def _marks(value: Any, is_saved: Callable[[Any], bool], depth: int = 0) -> Itera
         # Only PyTorch counts changes in place, and not for tensors made in inference mode.
         with suppress(AttributeError, RuntimeError):
             yield value._version
+        # A change through `.data` is not counted. Sharded tensors cannot be read by one rank.
+        if type(value).__name__ in ("Tensor", "Parameter"):
+            with suppress(AttributeError, RuntimeError):
+                yield repr(value.detach().reshape(-1)[:_ITEMS].tolist())
     elif type(value).__name__ == "PRNGKeyArray":
         yield repr(value)
     elif (type(value).__module__, type(value).__name__) == ("torch._C", "Generator"):
@@ -107,7 +125,8 @@ class Unsaved:
         places = list(_places(self._workload, self._built_with))
         for number, value in enumerate(reference() for reference in self._opaque):
             name = getattr(value, "__name__", type(value).__name__)
-            places.append((f"the inside of {name} (object {number + 1} of the state)", value))
+            inside = _inside_library_code(value) or value
+            places.append((f"the inside of {name} (object {number + 1} of the state)", inside))
         return {name: list(_marks(value, self._is_saved)) for name, value in places}
 
     def changed(self) -> list[str]:

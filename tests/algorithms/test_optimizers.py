@@ -167,3 +167,53 @@ def test_writing_an_optimizer_out_never_redefines_a_name_that_it_uses(tmp_path, 
     with pytest.raises(algoray.UsageError, match=r"clash\.py uses DEFAULTS, which"):
         new(Path("second"), from_optimizer="clash.py:Mine")
     assert Path("first").exists() and not Path("second").exists()
+
+
+# It needs a closure, and is evaluated elsewhere than it trains.
+SWAPPING = """
+import torch
+
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.5):
+        super().__init__(params, {"lr": lr, "factor": 1.0})
+
+    @torch.no_grad()
+    def scale(self, factor):
+        for group in self.param_groups:
+            for w in group["params"]:
+                w *= factor / group["factor"]
+            group["factor"] = factor
+
+    def train(self):
+        self.scale(1.0)
+
+    def eval(self):
+        self.scale(2.0)
+
+    def step(self, closure):
+        loss = closure()
+        for group in self.param_groups:
+            for w in (w for w in group["params"] if w.grad is not None):
+                with torch.no_grad():
+                    w -= group["lr"] * w.grad
+        return loss
+"""
+
+
+@pytest.mark.slow
+def test_an_optimizer_with_a_closure_and_an_average_shards(tmp_path):
+    (tmp_path / "mine.py").write_text(SWAPPING)
+    options = {"optimizer": f"{tmp_path}/mine.py:Mine", "hparams": POINT, **steps(8)}
+    options |= {"eval_every_steps": 4}
+    alone = train("digits", "pytorch", tmp_path / "alone", **options)
+    sharded = train("digits", "pytorch", tmp_path / "two", 2, shard="optimizer", **options)
+    assert loss(sharded) == pytest.approx(loss(alone), abs=1e-5)
+
+
+def test_an_optax_optimizer_that_stores_its_rate_is_refused(tmp_path):
+    injected = "optax.inject_hyperparams(optax.sgd)(learning_rate=learning_rate)"
+    (tmp_path / "mine.py").write_text(f"import optax\ndef mine(learning_rate): return {injected}")
+    with pytest.raises(algoray.UsageError, match="keeps its learning rate in its state"):
+        run(tmp_path / "out", optimizer=f"{tmp_path}/mine.py:mine")
+    with pytest.raises(algoray.UsageError, match="keeps its learning rate in its state"):
+        new(tmp_path / "written", from_optimizer=f"{tmp_path}/mine.py:mine")

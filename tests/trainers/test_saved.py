@@ -133,3 +133,23 @@ def test_a_checkpoint_is_read_and_started_from_without_its_submission(framework,
     shutil.rmtree(first.folder)
     resumed = run(init_from=first.folder, resume=True, **options)
     assert resumed.weights_digest == second.weights_digest == first.weights_digest
+
+
+def test_micro_batches_and_a_step_without_a_row_do_not_hinder_an_evaluation(tmp_path, capsys):
+    options = {"micro_batches": 4, "in_process": True, "eval_splits": "none", **steps(2)}
+    result = algoray.run("digits", "pytorch", out=tmp_path, quiet=True, **options)
+    evaluate(result.folder, json=True)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["global_step"] == 2 and "training weights" in printed.err
+
+
+def test_a_state_that_holds_a_sharding_is_read(tmp_path):
+    added = """
+    from algoperf import jax_sharding_utils
+
+    def init_optimizer_state(*_):
+        return {"count": 3, "where": jax_sharding_utils.get_replicate_sharding()}
+    """
+    path = submission(tmp_path, "idle", added)
+    result = algoray.run("digits", "jax", path, out=tmp_path, in_process=True, **steps(1))
+    assert load_checkpoint(result.folder).optimizer_state["count"] == 3

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import sys
 import threading
+import types
 from pathlib import Path
 
 import jax
@@ -41,6 +44,7 @@ def init_optimizer_state(workload, model, *others):
     model.slow, model.count = [p.detach().clone() for p in model.parameters()], 0
     inner(model).register_forward_hook(count)
     inner(model).seen = seen
+    model.warming_up = True
     return plain_init(workload, model, *others)
 
 
@@ -55,9 +59,11 @@ def _(current_param_container, global_step, **_):
         layer.own = torch.nn.Identity()
         layer.in_features += 1
         layer.weight.visits = 0
+        del model.warming_up
     layer.late += 2
     layer.weight.visits += 1
     found = [model.count, layer.late.item(), layer.in_features, layer.weight.visits]
+    found.append(hasattr(model, "warming_up"))
     note([*found, inner(model).seen["calls"], model.slow[0].sum().item(), repr(layer.own)])
 """
 
@@ -107,7 +113,7 @@ import itertools, types, jax, numpy as np, torch
 STEPS, HISTORY, COMPILED, CONSTANTS, OWN = 0, [], {}, {"rate": 0.1}, None
 NOISE, DRAWS = np.random.default_rng(0), torch.Generator()
 SPACE, RATES = types.SimpleNamespace(step=0), (1 / n for n in itertools.count(1))
-KEY = jax.random.key(0)
+KEY, EMA = jax.random.key(0), torch.zeros(3)
 with torch.inference_mode():
     TABLE = torch.ones(3)
 
@@ -135,6 +141,7 @@ def _(workload, optimizer_state, current_param_container, global_step, **_):
     global STEPS, KEY
     KEY = jax.random.fold_in(KEY, 1)
     STEPS += 1
+    EMA.data.add_(1)
     Counter.total += 1
     OWN.own += 1
     SPACE.step += next(RATES)
@@ -154,7 +161,7 @@ def test_state_that_is_kept_elsewhere_is_named(framework, tmp_path):
     result = algoray.run("digits", framework, path, out=tmp_path, in_process=True, **steps(2))
     named = {warning.split()[3].rstrip(",") for warning in result.warnings}
     in_the_module = {"STEPS", "HISTORY", "NOISE", "DRAWS", "KEY", "SPACE", "RATES", "Counter"}
-    assert named == {*in_the_module, "workload.average", "the"}
+    assert named == {*in_the_module, "EMA", "workload.average", "the"}
     assert any("Slotted" in warning for warning in result.warnings)
     assert any("the hook" in warning for warning in result.warnings) == (framework == "pytorch")
 
@@ -254,3 +261,32 @@ def test_gpu_settings_that_come_too_late_are_named(monkeypatch):
     assert "triton_gemm=false" in jax_startup.missed_settings(hardware, {})[0]
     assert not jax_startup.missed_settings(hardware, None)
     assert not jax_startup.missed_settings(hardware, jax_startup.gpu_environment(hardware))
+
+
+def test_state_inside_functions_and_shared_numpy_memory_is_named(tmp_path, monkeypatch):
+    library = "class Ticker:\n    n = 0\n    def __call__(self): self.n += 1\n"
+    library += (
+        "def make():\n    n = 0\n    def tock():\n        nonlocal n; n += 1\n    return tock"
+    )
+    installed = types.ModuleType("ticking")
+    exec(library, vars(installed))
+    monkeypatch.setitem(sys.modules, "ticking", installed)
+    added = """
+    import numpy as np, ticking
+
+    def init_optimizer_state(*_):
+        count, flat = 0, np.zeros(4)
+        def attribute(): attribute.n = getattr(attribute, "n", 0) + 1
+        def default(seen=[]): seen.append(1)
+        def saved(step=1):
+            nonlocal count
+            count += step
+        return [attribute, default, saved, ticking.Ticker(), ticking.make()], flat, flat[:2]
+
+    before("update_params")(lambda optimizer_state, **_: [call() for call in optimizer_state[0]])
+    """
+    path = submission(tmp_path, "idle", added)
+    result = algoray.run("digits", "pytorch", path, out=tmp_path, in_process=True, **steps(2))
+    named = re.findall(r"the inside of (\w+)", " ".join(result.warnings))
+    assert sorted(named) == ["Ticker", "attribute", "default", "tock"]
+    assert any("share memory" in warning for warning in result.warnings)
