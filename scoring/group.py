@@ -203,7 +203,21 @@ def _split_code(trials: list[Trial]) -> list[str]:
                 f"The trials of {name} were recorded by releases that identify code differently, "
                 "so it could not be checked that they all ran the same code."
             )
+        elif files := _not_used_by_all(own):
+            warnings.append(
+                f"Only some trials of {name} on one workload used {', '.join(files[:9])}. They are "
+                "scored together, since the files that they share are the same."
+            )
     return warnings
+
+
+def _not_used_by_all(trials: list[Trial]) -> list[str]:
+    used = defaultdict(list)
+    # Only a trial that ran to its end has recorded the files that it found for itself.
+    for trial in (trial for trial in trials if trial.status in ("reached", "missed")):
+        used[trial.workload].append({name for name, _ in trial.conditions.digests})
+    odd = (set.union(*sets) - set.intersection(*sets) for sets in used.values())
+    return sorted({name for names in odd for name in names if name[:1] not in ("", ":")})
 
 
 def _versions(known: list[Conditions]) -> dict[str, str]:

@@ -4,13 +4,13 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from algoray.scoring.trial import Trial
 
 # Runs that differ in one of these options are no repeats, whatever their hyperparameters.
-_SHAPE_TRAINING = ("batch_size", "step_hint", "max_steps", "budget", "precision", "init_from")
+_SHAPE_TRAINING = ("batch_size", "step_hint", "budget", "precision", "init_from")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,21 @@ def shortfall(trial: Trial) -> float:
     return trial.target.value - best if trial.target.higher_is_better else best - trial.target.value
 
 
+def _settings(trials: Iterable[Trial]) -> dict[Trial, str]:
+    """Return a text for each trial that is the same for repeats."""
+    points, limits = {}, {}
+    longest: dict[str, float] = defaultdict(float)
+    for trial in trials:
+        setting = trial.hyperparameters(), *map(trial.config.get, _SHAPE_TRAINING)
+        points[trial] = point = json.dumps(setting, sort_keys=True)
+        limits[trial] = float(trial.config.get("max_steps") or math.inf)
+        longest[point] = max(longest[point], limits[trial])
+    for trial, point in points.items():
+        if trial.ended_by in ("target", "diverged"):
+            limits[trial] = longest[point]  # More steps would have changed nothing.
+    return {trial: f"{point} {limits[trial]}" for trial, point in points.items()}
+
+
 def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
     """Return the repeats of the point with the best mean, or else the best trial of each study.
 
@@ -41,10 +56,9 @@ def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
     if not gaps:
         return None
     firsts: dict[tuple[str, str], Trial] = {}
-    for trial in gaps:
-        setting = trial.hyperparameters(), *map(trial.config.get, _SHAPE_TRAINING)
+    for trial, setting in _settings(gaps).items():
         # A seed that was run again is no further sample.
-        key = json.dumps(setting, sort_keys=True), str(trial.config.get("seed", trial.folder))
+        key = setting, str(trial.config.get("seed", trial.folder))
         firsts.setdefault(key, trial)
     points, studies = defaultdict(list), defaultdict(list)
     for (point, _), trial in sorted(firsts.items(), key=lambda item: gaps[item[1]]):

@@ -86,21 +86,18 @@ def is_final(plan: Plan, result: Result | None) -> bool:
 def evaluations(store: storage.Store, *, whole_lines: bool = False) -> list[Row]:
     """Return the rows that the trial has written; none, if their file cannot be read."""
     text = decode(store.read(EVALUATIONS) or b"")
+    text = text.rpartition("\n")[0] + "\n" if whole_lines else text
     try:
-        table = parse_table(text.rpartition("\n")[0] + "\n" if whole_lines else text)
+        columns = parse_table(text).columns
+        # The reader gives NaN for an empty cell too, and a loss that is NaN must be kept.
+        filled = parse_table(re.sub(r"(?i)\bnan\b", "0", text)).columns
     except UnreadableError:
         return []
     rows = (
-        {name: value for name, value in row.items() if not math.isnan(value) or _ran(name, row)}
-        for cells in zip(*(column.tolist() for column in table.columns.values()), strict=True)
-        for row in [dict(zip(table.columns, cells, strict=True))]
+        {k: float(columns[k][n]) for k in columns if not math.isnan(filled.get(k, columns[k])[n])}
+        for n in range(max(map(len, columns.values())))
     )
     return [row for row in rows if {"global_step", "score"} <= row.keys()]
-
-
-def _ran(column: str, row: Row) -> bool:
-    """Say whether the column's split was evaluated, so that a NaN there is no empty cell."""
-    return row.get(f"{column.partition('/')[0]}/num_examples", 0) > 0
 
 
 def carries_on(plan: Plan, store: storage.Store) -> dict[str, Any] | None:

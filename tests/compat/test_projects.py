@@ -324,5 +324,6 @@ def test_comments_and_files_that_only_some_trials_use_make_no_new_version(root):
     names_after(0, "0")
     path.write_text(path.read_text() + "\n# A comment.\n")
     assert names_after(1, "1") == ["mine"]
+    assert "used settings/0.txt" in " ".join(algoray.score("results")["warnings"])
     write(root, {"settings/0.txt": "3"})
     assert len(names_after(2, "0")) == 2

@@ -205,3 +205,10 @@ def test_a_repeated_seed_or_a_longer_run_is_no_further_sample(tmp_path, other):
         our_trial(tmp_path, f"a/study_0/digits_jax/trial_{trial}", None, config=config)
     names = algoray.score(tmp_path)["best_metrics"]["a"]["digits"]["trials"]
     assert [name[-1] for name in names] == ["1", "2"]
+
+
+def test_a_seed_that_ended_early_stays_with_its_point_when_the_others_get_more_steps(tmp_path):
+    for seed, (most, ending) in enumerate([(100, "target"), *[(200, "max_steps")] * 2]):
+        options = {"config": {"seed": seed, "max_steps": most}, "record": {"ended_by": ending}}
+        our_trial(tmp_path, f"a/study_0/digits_jax/trial_{seed + 1}", None, **options)
+    assert len(algoray.score(tmp_path)["best_metrics"]["a"]["digits"]["trials"]) == 3
