@@ -211,6 +211,7 @@ class _ByStudy(_Unsaved, FIFOScheduler):
     def __init__(self, trials: _Trials) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._trials, self._per_study = trials, search.schedulers(trials.scheduler.config)
+        self._stopped: set[str] = set()
 
     def _of(self, trial: Any) -> TrialScheduler:
         return self._per_study(self._trials.by_id[trial.trial_id])
@@ -225,12 +226,16 @@ class _ByStudy(_Unsaved, FIFOScheduler):
         self._of(trial).on_trial_remove(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if trial.trial_id in self._stopped:
+            return self.CONTINUE  # Its scheduler may have forgotten it.
         if (metric := self._of(trial).metric) != DEFAULT_METRIC:
             self._trials.check_metric(metric, result)
         decision = self._of(trial).on_trial_result(tune_controller, trial, result)
         # The evaluations of a trial that has ended are all wanted, and cost nothing more.
-        ended = not self._trials.by_id[trial.trial_id].running
-        return self.CONTINUE if ended and decision == self.STOP else decision
+        if decision == self.STOP and not self._trials.by_id[trial.trial_id].running:
+            self._stopped.add(trial.trial_id)
+            return self.CONTINUE
+        return decision
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         if "score" in result:
