@@ -84,6 +84,7 @@ def _measure(framework: Framework, context: WorkerContext) -> float:
         start = time.perf_counter()
         trainer.add_up(_NUMBERS)
         spent_s.append(time.perf_counter() - start)
+    context.peers.gather(None)  # Closing would cut off a rank that is still adding up.
     trainer.close()
     return 4 * _NUMBERS / min(spent_s) / 1e6
 

@@ -171,8 +171,10 @@ def _own_temporary_folder(context: WorkerContext) -> Iterator[Path]:
     finally:
         tempfile.tempdir = before
         mine.unlink(missing_ok=True)
-        if not any(scratch.glob(".[0-9]*")):  # The node's last worker tidies up.
-            shutil.rmtree(scratch, ignore_errors=True)
+        # The node's last worker tidies up, and two may both be the last.
+        with suppress(FileNotFoundError):
+            if not any(scratch.glob(".[0-9]*")):
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Relay(io.TextIOBase):
