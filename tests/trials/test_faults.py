@@ -10,7 +10,7 @@ import time
 import pytest
 
 import algoray
-from algoray.runner.errors import WorkerLostError
+from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.trials.driver import monitor
 from tests.launch import Transcript, steps, train
 from tests.submitting import KILL, fault, notes, submission
@@ -146,3 +146,12 @@ def test_a_broken_driver_is_no_reason_to_train_on_cpus(tmp_path, monkeypatch):
     with pytest.raises(algoray.UsageError, match=r"version mismatch.*--device cpu"):
         algoray.run("digits", "pytorch", **options)
     assert algoray.run("digits", "pytorch", device="cpu", **options).steps == 1
+
+
+def test_a_folder_name_that_is_not_utf8_holds_a_trial_but_not_for_wandb(tmp_path):
+    out = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(UsageError, match=r"caf.* is not UTF-8.* leave --wandb out"):
+        train("digits", "pytorch", out, wandb=True, **steps(3))
+    assert not out.exists()
+    result = train("digits", "pytorch", out, **steps(3))
+    assert result.steps == 3 and len(list(out.glob("*/*/*/*/result.json"))) == 1

@@ -1,6 +1,7 @@
 """From options to a plan: all that can be checked before any worker starts is checked here."""
 
 import re
+import sys
 import types
 from collections.abc import Iterator
 from dataclasses import replace
@@ -109,10 +110,13 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
         frameworks.require_framework(framework)
         require_modules({"wandb": "wandb"} if options.wandb else {}, "--wandb")
     cache = options.local_cache
+    out = storage.lasting(storage.settle(options.out, "--out"))
+    if options.wandb:
+        _check_for_wandb(out, name, *sys.argv)
     return options.model_copy(
         update={
             "framework": framework,
-            "out": storage.lasting(storage.settle(options.out, "--out")),
+            "out": out,
             "data_dir": storage.as_prepared(
                 storage.settle(options.data_dir or default_data_dir(), "--data-dir")
             ),
@@ -120,6 +124,17 @@ def settle(options: Settled, entry: Entry, *, local: bool) -> Settled:
             "local_cache": cache and storage.settle(cache, "--local-cache"),
         }
     )
+
+
+def _check_for_wandb(*texts: str) -> None:
+    for text in texts:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"{text!a} is not UTF-8, and Weights & Biases takes no such folder or argument. "
+                "Rename it, or leave --wandb out."
+            ) from None
 
 
 def _first_weights(options: Options, framework: Framework, local: bool) -> str:
