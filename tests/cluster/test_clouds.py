@@ -126,11 +126,27 @@ def test_the_manual_leads_from_a_head_without_cpus_to_a_score(machine, tmp_path)
 
 def test_a_sweep_asks_an_unknown_autoscaler_for_four_gpus_a_trial(machine, tmp_path):
     start_autoscaler(machine, described=False)
-    flags = "sweep digits --framework jax --studies 2 --accelerator A100 --address auto"
+    flags = "sweep digits --framework jax --studies 2 --accelerator a100 --address auto"
     flags += f" --out {tmp_path}"
     printed = finish(machine.popen("algoray", *flags.split()), succeeds=False)
-    assert "up to 2 at once, each on 1 worker with 4 A100 GPUs" in printed
+    assert "up to 2 at once, each on 1 worker with 4 a100 GPUs" in printed
     assert printed.count("Ray granted GPUs") == 2 and "none works there" in printed
+
+
+def test_data_prepared_by_one_job_on_a_head_without_cpus_is_found_by_the_next(
+    machine, write_idx, tmp_path
+):
+    machine.start(HEAD, 0)
+    source, project = write_idx(tmp_path / "raw"), tmp_path / "project"
+    project.mkdir()
+    (project / "notes.txt").write_text("mine")
+    flags = f"data prepare mnist --source {source} --data-dir data"
+    finish(machine.submit(project, "algoray", *flags.split()))
+    assert list((machine.root / "home/data").rglob("*.arrow"))
+    flags = "run mnist --framework pytorch --in-process --max-steps 2 --data-dir data"
+    finish(machine.submit(project, "algoray", *flags.split()))
+    (path,) = machine.root.glob("home/results/*/*/*/*/result.json")
+    assert Result.read(path.parent).steps == 2
 
 
 SLURM = """
