@@ -29,6 +29,14 @@ class StorageError(AlgorayError):
     """Results or checkpoints could not be written or read."""
 
 
+class CheckpointWriteError(StorageError):
+    """A checkpoint could not be written, and parts of it may be left."""
+
+    def __init__(self, message: str, checkpoint: str = "") -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint
+
+
 class TrialError(AlgorayError):
     """A trial crashed; the message holds the traceback of the code at fault."""
 

@@ -9,10 +9,11 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from algoray.runner.checkpoint.checkpoints import saved_progress
+from algoray.runner.checkpoint import checkpoints
 from algoray.runner.control import Control
 from algoray.runner.errors import (
     AlgorayError,
+    CheckpointWriteError,
     HungError,
     StorageError,
     SuspendedError,
@@ -85,7 +86,7 @@ def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **mor
         stored.begin(plan, store)
     elif start.get("calibration"):
         plan = replace(plan, calibration=Calibration(**start["calibration"]))
-    progress = saved_progress(store)
+    progress = checkpoints.saved_progress(store)
     written = [] if ending else stored.evaluations(store, whole_lines=True)
     if len(written) > len(progress.evaluations):
         progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
@@ -211,6 +212,11 @@ class _Supervisor:
         plan, store = self.plan, self.held.store
         # Whatever hinders this must not hide the error itself.
         with suppress(OSError, AlgorayError), storage.impatient():
+            self.held.renew()
+            if isinstance(error, CheckpointWriteError) and (
+                error.checkpoint not in checkpoints.finished(store)
+            ):
+                store.remove(error.checkpoint)  # A full disk then has room for the result.
             self.held.renew(new_attempt=True)
             # A trial that never began leaves the results that it was to replace.
             if not stored.replaces(plan, store):

@@ -22,12 +22,12 @@ import numpy as np
 from algoray.runner.checkpoint.blobs import BlobWriter, read_blob
 from algoray.runner.checkpoint.snapshot import Codec, Origin, Reader, Writer
 from algoray.runner.checkpoint.unsaved import Unsaved
-from algoray.runner.errors import StorageError, UsageError
+from algoray.runner.errors import CheckpointWriteError, StorageError, UsageError
 from algoray.runner.progress import Progress, Row
 from algoray.runner.records.history import HISTORY
 from algoray.runner.system.files import checksum, require_version, writing
 from algoray.runner.system.peers import Peers
-from algoray.runner.system.storage import Store, impatient, join
+from algoray.runner.system.storage import Store, join
 from algoray.runner.trainer import State
 
 FORMAT_VERSION = 2
@@ -143,7 +143,7 @@ class Checkpoints:
         """Write a checkpoint, and call `then` once it counts."""
         self.wait()
         name, store, peers = f"checkpoint_{progress.step}", self.store, self.peers
-        with self._removed_on_failure(name):
+        with self._writing(name):
             peers.decide(lambda: self._make_empty(name))
             (store.path / name).mkdir(exist_ok=True)
             contents = self._write_state(store.path / name, state)
@@ -182,7 +182,7 @@ class Checkpoints:
             shutil.rmtree(folder)
 
         def finish() -> None:
-            with self._removed_on_failure(name):
+            with self._writing(name):
                 self._commit(name, contents, rows, [self._send(name)])
             then()
 
@@ -191,15 +191,13 @@ class Checkpoints:
         pool.shutdown(wait=False)
 
     @contextmanager
-    def _removed_on_failure(self, name: str) -> Iterator[None]:
+    def _writing(self, name: str) -> Iterator[None]:
         try:
             with writing(join(self.store.location, name)):
                 yield
-        except StorageError:
-            with suppress(OSError), impatient():
-                if name not in finished(self.store):
-                    self.store.remove(name)  # Leaves room for the result.
-            raise
+        except StorageError as error:
+            # The driver removes it. If this rank did, another would blame the missing folder.
+            raise CheckpointWriteError(str(error), name) from None
 
     def _send(self, name: str) -> dict[str, int]:
         sums = _seal(self.store.path / name)
