@@ -31,12 +31,9 @@ def test_the_wheel_has_one_package_with_every_source_file(wheel):
         assert {path.relative_to(ROOT).as_posix() for path in files} <= names
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
-    ("origin", "extra", "absent"),
-    [
-        pytest.param("wheel", "jax", "torch", marks=pytest.mark.slow),
-        pytest.param("git", "torch", "jax", marks=pytest.mark.release),
-    ],
+    ("origin", "extra", "absent"), [("wheel", "jax", "torch"), ("git", "torch", "jax")]
 )
 def test_digits_runs_in_a_new_environment(origin, extra, absent, wheel, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "new"], check=True)

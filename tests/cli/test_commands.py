@@ -53,6 +53,7 @@ def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_
     assert [path.name for path in trial.parent.iterdir()] == ["trial_1"]
 
 
+@pytest.mark.slow
 def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
     say("new mine --framework pytorch")
     assert "digits    ok" in say("check mine --workloads digits")

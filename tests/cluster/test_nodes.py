@@ -96,7 +96,7 @@ def test_a_fixed_cluster_that_is_too_small_fails_at_once(nodes):
     assert "8 workers" in printed and "only 4 CPUs on 2 nodes" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_tiny_imagenet_is_prepared_on_the_cluster_and_loaded_on_another_node_through_a_kill(
     nodes, home, tmp_path
 ):
@@ -230,7 +230,7 @@ def test_a_whole_node_killed(framework, nodes, home, tmp_path):
     assert address(node) not in hosts(result)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_draining_node_gets_a_checkpoint_first(nodes, home, tmp_path):
     def drain(node):
         script = """import ray; ray.init("auto")

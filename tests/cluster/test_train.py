@@ -112,7 +112,8 @@ def test_a_step_that_hangs_past_the_budget_is_given_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["median", "pausing", pytest.param("asha", marks=pytest.mark.release)]
+    "name",
+    ["median", *(pytest.param(name, marks=pytest.mark.release) for name in ("pausing", "asha"))],
 )
 def test_tunes_schedulers_stop_a_laggard_and_its_tools_open_the_experiment(name, tmp_path):
     from ray import tune

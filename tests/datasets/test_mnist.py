@@ -115,7 +115,7 @@ def test_a_download_with_the_wrong_checksum_is_deleted(server, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_real_data_prepares_on_ray_data_and_trains_on_two_workers(cluster, tmp_path):
     there = "--data-dir", tmp_path, "--address", cluster
     printed = algoray(

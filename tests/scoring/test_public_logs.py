@@ -13,6 +13,7 @@ SETS = ["v0.5_external_tuning", "a100_self_tuning"]
 
 
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.slow
 def test_the_published_method_reproduces_the_leaderboard(name):
     root, expected = public(name)
     got = score_folder(root, reference=expected["reference"]).as_dict()

@@ -45,7 +45,8 @@ WATCHING = {
 }
 
 
-@pytest.mark.parametrize("framework", [pytest.param("jax", marks=pytest.mark.slow), "pytorch"])
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
 def test_state_stays_split_and_every_mode_trains_alike(framework, tmp_path):
     path = submission(tmp_path, framework, WATCHING[framework])
     losses = []

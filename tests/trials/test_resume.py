@@ -35,8 +35,8 @@ checkpoints._seal = seal
 
 
 def matrix(framework, shard, when):
-    quick = framework == "pytorch" and (shard, when) in (("none", "step"), ("full", "checkpoint"))
-    usual = framework == "pytorch" or (shard, when) in (("none", "checkpoint"), ("full", "step"))
+    quick = (framework, shard, when) == ("pytorch", "none", "step")
+    usual = (shard, when) in (("none", "checkpoint"), ("full", "step"))
     marks = () if quick else pytest.mark.slow if usual else pytest.mark.release
     return pytest.param(framework, shard, when, marks=marks)
 
@@ -235,7 +235,7 @@ def small_disk(tmp_path):
     [
         ("pytorch", "none"),
         pytest.param("pytorch", "full", marks=pytest.mark.slow),
-        pytest.param("jax", "full", marks=pytest.mark.slow),
+        pytest.param("jax", "full", marks=pytest.mark.release),
     ],
 )
 def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_is_whole(
@@ -247,6 +247,9 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_is_whole(
     options = {"submission": submission(tmp_path, framework, fault(fill)), "shard": shard, **OFTEN}
     with pytest.raises(StorageError, match=r"(?s)No space left.*--resume"):
         train("digits", framework, small_disk, 2, **options)
+    trial = small_disk / f"mine/study_0/digits_{framework}/trial_1"
+    assert {(path / "manifest.json").exists() for path in trial.glob("checkpoint_*")} == {True}
+    assert "No space left" in json.loads((trial / "result.json").read_text())["error"]
     filler.unlink()
     resumed = train("digits", framework, small_disk, 2, resume=True, **options)
     assert rows(resumed)[3]["preemption_count"] == 0
@@ -255,7 +258,9 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_is_whole(
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+)
 def test_a_signal_checkpoints_first(number, tmp_path):
     path = submission(
         tmp_path, "idle", 'before("update_params")(lambda **_: (note(1), time.sleep(0.02)))'

@@ -73,7 +73,9 @@ slowed(checkpoints.Checkpoints, "save", 0.7)
 """
 
 
-@pytest.mark.parametrize(("framework", "workers"), [("jax", 1), ("pytorch", 2)])
+@pytest.mark.parametrize(
+    ("framework", "workers"), [pytest.param("jax", 1, marks=pytest.mark.slow), ("pytorch", 2)]
+)
 def test_known_delays_land_on_the_right_clocks_which_add_up(framework, workers, tmp_path):
     path = submission(tmp_path, "idle", DELAYS)
     result = train(
@@ -186,6 +188,7 @@ def test_profile_writes_a_trace_and_splits_the_time(framework, tmp_path):
     assert result.phases_s["update_params"] >= 0.4 > result.phases_s["prepare_for_eval"]
 
 
+@pytest.mark.slow
 def test_in_process_imports_no_ray_and_json_is_all_that_is_printed(tmp_path):
     added = 'print("chatter"); os.system("echo more")\nassert not {"ray", "jax"} & set(sys.modules)'
     path = submission(tmp_path, "pytorch", added)
