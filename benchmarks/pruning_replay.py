@@ -18,9 +18,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from algoray.runner.errors import AlgorayError
-from algoray.scoring.group import read_group
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.times import counted_s, expected_studies, group_times, workload_time
+from algoray.scoring.rank.group import read_group
+from algoray.scoring.rank.times import counted_s, expected_studies, group_times, workload_time
 from algoray.trials.sweep.choosing import Chooser
 from algoray.trials.sweep.giving_up import DEFAULT_MARGIN, Envelope
 from algoray.trials.sweep.pruning import PlannedTrial

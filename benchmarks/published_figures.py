@@ -7,10 +7,10 @@ import json
 import sys
 from pathlib import Path
 
-from algoray.scoring import leaderboard
-from algoray.scoring.group import read_group
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.times import group_times
+from algoray.scoring.rank import leaderboard
+from algoray.scoring.rank.group import read_group
+from algoray.scoring.rank.times import group_times
 from algoray.trials.sweep import giving_up
 from benchmarks.pruning_replay import envelope_of
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from algoray.runner.system import storage
-from algoray.scoring.layout import EVERYTHING, RECORDS, local_root
 from algoray.scoring.options import listed
-from algoray.scoring.scoreboard import Scoreboard, score_folder
-from algoray.scoring.tables import Format, format_table
+from algoray.scoring.rank.scoreboard import Scoreboard, score_folder
+from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root
+from algoray.scoring.show.tables import Format, format_table
 from algoray.scoring.versions import Measure
 
 if TYPE_CHECKING:
-    from algoray.scoring.arrow_tables import Results
+    from algoray.scoring.show.arrow_tables import Results
 
 PathLike = str | os.PathLike[str]
 
@@ -56,7 +56,7 @@ def make_report(
     options: Mapping[str, Any],
 ) -> tuple[list[str], list[Path]]:
     """Write the report; return its warnings, and the page followed by any PDFs."""
-    from algoray.scoring.report import write_report
+    from algoray.scoring.show.report import write_report
 
     page = Path(out or ("." if storage.is_remote(os.fspath(root)) else root)).expanduser()
     with local_root(root, (*RECORDS, EVERYTHING)) as folder:
@@ -72,8 +72,8 @@ def load_results(
     workloads: str | Sequence[str] = (),
 ) -> "Results":
     """Return Arrow tables of a folder's `trials` and `evaluations`, with the points as columns."""
-    from algoray.scoring.arrow_tables import load_tables
-    from algoray.scoring.reading import select
+    from algoray.scoring.read.reading import select
+    from algoray.scoring.show.arrow_tables import load_tables
 
     with local_root(root) as folder:
         return load_tables(select(folder, listed(submissions), listed(workloads)))

@@ -11,11 +11,12 @@ from algoray.algorithms.optimizer import parse_reference
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable, strict_json
-from algoray.scoring import caveats, mixing, official_logs
-from algoray.scoring.group import read_group
-from algoray.scoring.layout import RECORDS, local_root, printable
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.trial import Trial
+from algoray.scoring.rank import caveats, mixing
+from algoray.scoring.rank.group import read_group
+from algoray.scoring.read.layout import RECORDS, local_root, printable
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.show import official_logs
 from algoray.trials import stored_code
 
 _SPACE = "tuning_search_space.json"

@@ -16,7 +16,7 @@ from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
-from algoray.scoring.csv_files import UnreadableError, parse_table
+from algoray.scoring.read.csv_files import UnreadableError, parse_table
 from algoray.trials import stored_code
 from algoray.trials.messages import Plan
 from algoray.workloads.registry import origin_of

@@ -32,10 +32,10 @@ def score(
         A folder for the official scorer's CSV files.
     """
     from algoray.runner.system.files import strict_json
-    from algoray.scoring.layout import local_root
-    from algoray.scoring.official_tables import write_tables
-    from algoray.scoring.scoreboard import score_folder
-    from algoray.scoring.tables import format_table
+    from algoray.scoring.rank.scoreboard import score_folder
+    from algoray.scoring.read.layout import local_root
+    from algoray.scoring.show.official_tables import write_tables
+    from algoray.scoring.show.tables import format_table
 
     if json and format:
         raise UsageError(f"--json and --format {format} contradict each other. Give one.")
@@ -52,7 +52,7 @@ def score(
                 print(f"Warning: {warning}", file=sys.stderr)
             return
 
-        from algoray.scoring.console import print_scoreboard
+        from algoray.scoring.show.console import print_scoreboard
 
         print_scoreboard(board)
         if written:

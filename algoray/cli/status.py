@@ -27,9 +27,9 @@ def status(root: str = "results", *, watch: Switch = False, json: Switch = False
         Print JSON with every trial; with --watch, one line each time.
     """
     from algoray.runner.system.files import strict_json
-    from algoray.scoring.layout import NothingFoundError, local_root
-    from algoray.scoring.reading import read_results, select
-    from algoray.scoring.status import status_of
+    from algoray.scoring.read.layout import NothingFoundError, local_root
+    from algoray.scoring.read.reading import read_results, select
+    from algoray.scoring.show.status import status_of
 
     while True:
         try:

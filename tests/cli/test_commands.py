@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from algoray.algorithms.registry import names
 from algoray.runner.errors import TrialError, UsageError
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.workloads.registry import base_names
 from tests.shared_files import ROOT
 from tests.submitting import fault, notes, submission

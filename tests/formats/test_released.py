@@ -10,7 +10,7 @@ import algoray
 from algoray.datasets.mnist import Mnist
 from algoray.runner.data import Share
 from algoray.runner.errors import UsageError
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank.scoreboard import score_folder
 from tests.launch import interrupted, train
 
 SAMPLES = Path(__file__).parent

@@ -2,9 +2,9 @@ import tracemalloc
 
 import pytest
 
-from algoray.scoring import csv_files
-from algoray.scoring.csv_files import UnreadableError
-from algoray.scoring.measurements import read_curve
+from algoray.scoring.read import csv_files
+from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.measurements import read_curve
 
 PLAIN = "global_step,score,validation/loss,z\n1,0.5,0.9,\n20,1234.5,,\n30,2000.25,0.135,7\n"
 

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.scoring.versions import TARGETS, VERSIONS, Target
 from benchmarks.published_figures import figures
 from tests.scoring.logs import official_studies, public

@@ -12,7 +12,7 @@ import pytest
 import algoray
 from algoray.cli.report import report
 from algoray.runner.errors import UsageError
-from algoray.scoring.tuning_figures import is_log_spaced
+from algoray.scoring.show.tuning_figures import is_log_spaced
 from algoray.scoring.versions import Target
 from tests.scoring.logs import official_trial, our_trial, public
 

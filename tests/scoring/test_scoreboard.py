@@ -8,8 +8,8 @@ import pytest
 
 from algoray.cli.score import score
 from algoray.runner.errors import UsageError
-from algoray.scoring import profiles
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank import profiles
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.scoring.versions import TARGETS, Target
 from tests.scoring.logs import official_studies, official_trial, our_trial
 from tests.shared_files import ROOT

@@ -10,7 +10,7 @@ import pytest
 import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.trials.driver import lock
 from tests.submitting import SCRIPTED, notes, submission
 

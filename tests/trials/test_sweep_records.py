@@ -13,7 +13,7 @@ import pytest
 
 from algoray.runner.progress import Progress
 from algoray.runner.system import storage
-from algoray.scoring.scoreboard import score_folder
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.trials import outcome, stored
 from algoray.trials.driver.interrupts import Interrupts
 from algoray.trials.driver.plan import read_entry, settle

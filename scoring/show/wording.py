@@ -2,8 +2,8 @@
 
 import math
 
-from algoray.scoring.seeds import Seeds
-from algoray.scoring.times import WorkloadTime
+from algoray.scoring.rank.seeds import Seeds
+from algoray.scoring.rank.times import WorkloadTime
 from algoray.scoring.versions import Measure
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from algoray.scoring.bulk import BulkReader
-from algoray.scoring.csv_files import Floats
-from algoray.scoring.layout import EVALUATIONS, Listing, printable
-from algoray.scoring.reading import read_results
-from algoray.scoring.trial import Trial
+from algoray.scoring.read.bulk import BulkReader
+from algoray.scoring.read.csv_files import Floats
+from algoray.scoring.read.layout import EVALUATIONS, Listing, printable
+from algoray.scoring.read.reading import read_results
+from algoray.scoring.read.trial import Trial
 
 
 class Results(NamedTuple):

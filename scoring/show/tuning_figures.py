@@ -12,12 +12,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
-from algoray.scoring import figure_style as style
-from algoray.scoring.figure_style import COLOURS
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.tables import metric_name
-from algoray.scoring.times import cost
-from algoray.scoring.trial import PENDING, Trial
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.times import cost
+from algoray.scoring.read.trial import PENDING, Trial
+from algoray.scoring.show import figure_style as style
+from algoray.scoring.show.figure_style import COLOURS
+from algoray.scoring.show.tables import metric_name
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from algoray.scoring import tables
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.wording import spell_cost, spell_result, spell_seeds
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.show import tables
+from algoray.scoring.show.wording import spell_cost, spell_result, spell_seeds
 
 
 def print_scoreboard(board: Scoreboard) -> None:

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from algoray.scoring.layout import printable
-from algoray.scoring.scoreboard import Scoreboard
+from algoray.scoring.rank.scoreboard import Scoreboard
+from algoray.scoring.read.layout import printable
 
 WIDTH_IN = 10.0
 INK, MUTED, RULE = "#1c2430", "#667085", "#e4e7ec"

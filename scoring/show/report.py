@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.system.files import require_writable, write_atomically, writing
-from algoray.scoring import curves, figure_style, figures, profiles, tables, wording
-from algoray.scoring.layout import REPORT_NAME, printable
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.trial import Trial
-from algoray.scoring.tuning_figures import tuning_figures
+from algoray.scoring.rank import profiles
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.read.layout import REPORT_NAME, printable
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.show import curves, figure_style, figures, tables, wording
+from algoray.scoring.show.tuning_figures import tuning_figures
 from algoray.scoring.versions import Measure
 
 

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from typing import Any
 
-from algoray.scoring.layout import printable
-from algoray.scoring.measurements import metric_column
-from algoray.scoring.reading import Found
-from algoray.scoring.trial import PENDING, Trial
+from algoray.scoring.read.layout import printable
+from algoray.scoring.read.measurements import metric_column
+from algoray.scoring.read.reading import Found
+from algoray.scoring.read.trial import PENDING, Trial
 
 FORMAT_VERSION = 1
 _ORDER = ("running", "unfinished", "waiting")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from algoray.runner.records.liveness import Status
-from algoray.scoring.csv_files import UnreadableError
-from algoray.scoring.json_files import read_object
-from algoray.scoring.measurements import Curve
+from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.json_files import read_object
+from algoray.scoring.read.measurements import Curve
 from algoray.scoring.versions import Measure, Target
 
 # The statuses of a trial without a result.

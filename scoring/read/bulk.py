@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from algoray.scoring.csv_files import CLOCKS, Floats, Table, column_name, read_table
-from algoray.scoring.measurements import Curve, curve_of, metric_column
+from algoray.scoring.read.csv_files import CLOCKS, Floats, Table, column_name, read_table
+from algoray.scoring.read.measurements import Curve, curve_of, metric_column
 
 _MOST_BYTES = 1 << 20
 _EMPTY_START = re.compile(rb"\n[\n, ]")

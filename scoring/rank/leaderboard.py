@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import UsageError
-from algoray.scoring.group import Group
-from algoray.scoring.trial import Trial
+from algoray.scoring.rank.group import Group
+from algoray.scoring.read.trial import Trial
 from algoray.scoring.versions import TARGETS, Measure
 
 FIGURES = Path(__file__).with_name("leaderboard.json")

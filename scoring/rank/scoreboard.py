@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import UsageError, unknown
-from algoray.scoring import caveats, leaderboard, mixing, profiles, ties
-from algoray.scoring.group import Group, read_group
-from algoray.scoring.layout import list_results, printable
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.seeds import Seeds, over_seeds
-from algoray.scoring.times import Times, WorkloadTime, group_times
+from algoray.scoring.rank import caveats, leaderboard, mixing, profiles, ties
+from algoray.scoring.rank.group import Group, read_group
+from algoray.scoring.rank.seeds import Seeds, over_seeds
+from algoray.scoring.rank.times import Times, WorkloadTime, group_times
+from algoray.scoring.read.layout import list_results, printable
 from algoray.scoring.versions import Measure, Method
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from algoray.scoring.trial import Trial
+from algoray.scoring.read.trial import Trial
 
 # Runs that differ in one of these options are no repeats, whatever their hyperparameters.
 _SHAPE_TRAINING = ("batch_size", "step_hint", "budget", "precision", "init_from")

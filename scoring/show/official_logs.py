@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from algoray.runner.wording import counted
-from algoray.scoring.caveats import some
-from algoray.scoring.csv_files import CLOCKS, read_table
-from algoray.scoring.group import Group
-from algoray.scoring.layout import EVALUATIONS, EVERYTHING
-from algoray.scoring.tables import csv_text
-from algoray.scoring.trial import PENDING, Trial
+from algoray.scoring.rank.caveats import some
+from algoray.scoring.rank.group import Group
+from algoray.scoring.read.csv_files import CLOCKS, read_table
+from algoray.scoring.read.layout import EVALUATIONS, EVERYTHING
+from algoray.scoring.read.trial import PENDING, Trial
+from algoray.scoring.show.tables import csv_text
 from algoray.scoring.versions import TRIALS_PER_STUDY
 
 COPIED = (EVERYTHING, "hparams.json", "flags_0.json", "meta_data_0.json")

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from algoray.scoring.csv_files import Floats
-from algoray.scoring.times import Times
+from algoray.scoring.rank.times import Times
+from algoray.scoring.read.csv_files import Floats
 from algoray.scoring.versions import BASE_OF, Method
 
 MAX_RATIO = 4.0

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from algoray.scoring.group import Group
+from algoray.scoring.rank.group import Group
+from algoray.scoring.read.trial import PENDING, Trial
 from algoray.scoring.rules import median_places, median_study, study_times, trial_time_s
-from algoray.scoring.trial import PENDING, Trial
 from algoray.scoring.versions import Measure, Method
 
 

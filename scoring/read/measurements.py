@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from algoray.scoring.csv_files import (
+from algoray.scoring.read.csv_files import (
     CLOCKS,
     Floats,
     Table,

@@ -8,10 +8,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from algoray.scoring import figure_style as style
-from algoray.scoring.figure_style import INK, MUTED, WIDTH_IN
-from algoray.scoring.profiles import MAX_RATIO
-from algoray.scoring.scoreboard import Scoreboard
+from algoray.scoring.rank.profiles import MAX_RATIO
+from algoray.scoring.rank.scoreboard import Scoreboard
+from algoray.scoring.show import figure_style as style
+from algoray.scoring.show.figure_style import INK, MUTED, WIDTH_IN
 
 _PARTS = {
     "training": "#1f5fbf",

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from algoray.scoring import figure_style as style
-from algoray.scoring.csv_files import RUNNER_COLUMN, Floats, UnreadableError, read_table
-from algoray.scoring.figure_style import INK, MUTED, Pen
-from algoray.scoring.layout import EVERYTHING
-from algoray.scoring.measurements import metric_column
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.trial import Trial
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.read.csv_files import RUNNER_COLUMN, Floats, UnreadableError, read_table
+from algoray.scoring.read.layout import EVERYTHING
+from algoray.scoring.read.measurements import metric_column
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.show import figure_style as style
+from algoray.scoring.show.figure_style import INK, MUTED, Pen
 from algoray.scoring.versions import Measure, Target
 
 MOST_LOGGED = 24

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from algoray.runner.errors import unknown
-from algoray.scoring.layout import printable
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.wording import spell_result, spell_seeds
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.read.layout import printable
+from algoray.scoring.show.wording import spell_result, spell_seeds
 
 Format = Literal["csv", "markdown", "latex"]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import UsageError
-from algoray.scoring.layout import Skipped, printable
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.reading import read_results, select
-from algoray.scoring.trial import Conditions, Trial
+from algoray.scoring.read.layout import Skipped, printable
+from algoray.scoring.read.reading import read_results, select
+from algoray.scoring.read.trial import Conditions, Trial
 from algoray.scoring.versions import BASE_OF, VERSIONS, Ruleset, Target, Version
 
 _TIMESTAMPED = re.compile(r"(.+)-\d{4}(?:-\d\d){5}")

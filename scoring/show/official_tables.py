@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from algoray.runner.system.files import require_writable, write_atomically, writing
-from algoray.scoring import profiles
-from algoray.scoring.scoreboard import Scoreboard, Standing
-from algoray.scoring.tables import csv_text
-from algoray.scoring.times import counted_s
-from algoray.scoring.trial import Trial
+from algoray.scoring.rank import profiles
+from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.times import counted_s
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.show.tables import csv_text
 
 _SUMMARY_COLUMNS = (
     "workload",

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from algoray.runner.errors import UsageError
-from algoray.scoring.caveats import some
-from algoray.scoring.group import Group
-from algoray.scoring.layout import printable
-from algoray.scoring.trial import Trial
+from algoray.scoring.rank.caveats import some
+from algoray.scoring.rank.group import Group
+from algoray.scoring.read.layout import printable
+from algoray.scoring.read.trial import Trial
 from algoray.scoring.versions import Measure
 
 # Two calibrations of one machine differ by less than this.

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import unknown
-from algoray.scoring.csv_files import UnreadableError
-from algoray.scoring.json_files import read_object
-from algoray.scoring.layout import Listing, Place, Skipped, list_results, nothing_found
-from algoray.scoring.measurements import read_curve
-from algoray.scoring.records import CurveReader, read_trial
-from algoray.scoring.trial import Conditions, Trial
+from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.json_files import read_object
+from algoray.scoring.read.layout import Listing, Place, Skipped, list_results, nothing_found
+from algoray.scoring.read.measurements import read_curve
+from algoray.scoring.read.records import CurveReader, read_trial
+from algoray.scoring.read.trial import Conditions, Trial
 from algoray.scoring.versions import BASE_OF, TARGETS
 
 _MOST_TRIALS = 10_000

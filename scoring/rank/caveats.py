@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from algoray.runner.wording import counted
-from algoray.scoring.group import Group
-from algoray.scoring.profiles import ranks
-from algoray.scoring.times import Times, WorkloadTime, expected_studies
-from algoray.scoring.trial import PENDING
+from algoray.scoring.rank.group import Group
+from algoray.scoring.rank.profiles import ranks
+from algoray.scoring.rank.times import Times, WorkloadTime, expected_studies
+from algoray.scoring.read.trial import PENDING
 from algoray.scoring.versions import BASE_OF, TRIALS_PER_STUDY, Measure, Method
 
 

@@ -11,12 +11,12 @@ from algoray.runner.records.liveness import STATUS, read_status
 from algoray.runner.records.result import FORMAT_VERSION, RESULT
 from algoray.runner.system.files import require_version
 from algoray.runner.system.storage import Store
-from algoray.scoring.csv_files import UnreadableError
-from algoray.scoring.json_files import read_object
-from algoray.scoring.layout import EVALUATIONS, Place, Skipped
-from algoray.scoring.measurements import Curve, metric_column, read_curve
+from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.json_files import read_object
+from algoray.scoring.read.layout import EVALUATIONS, Place, Skipped
+from algoray.scoring.read.measurements import Curve, metric_column, read_curve
+from algoray.scoring.read.trial import Conditions, Trial
 from algoray.scoring.rules import trial_time_s
-from algoray.scoring.trial import Conditions, Trial
 from algoray.scoring.versions import TARGETS, Target
 
 CurveReader = Callable[[Path, str], Curve]

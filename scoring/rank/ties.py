@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from algoray.scoring import profiles
-from algoray.scoring.csv_files import Floats
-from algoray.scoring.group import Group
-from algoray.scoring.times import Times
+from algoray.scoring.rank import profiles
+from algoray.scoring.rank.group import Group
+from algoray.scoring.rank.times import Times
+from algoray.scoring.read.csv_files import Floats
 from algoray.scoring.versions import Method
 
 _ROUNDING = 1e-12
