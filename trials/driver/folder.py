@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from algoray.compat.released_hash import released_sha256
+from algoray.trials.folder.hash_0_1 import hash_0_1
 from algoray.compat.traits import read_traits
 from algoray.runner.checkpoint.checkpoints import finished
 from algoray.runner.errors import UsageError
@@ -104,7 +104,7 @@ def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[
         if bundle.sha256 != plan.entry.sha256 and not plan.entry.optimizer:
             plan = replace(plan, entry=replace(plan.entry, traits=read_traits(bundle)))
         return replace(plan, entry=replace(plan.entry, bundle=bundle)), ""
-    if identity == plan.entry.identity or (bundle and identity == released_sha256(bundle)):
+    if identity == plan.entry.identity or (bundle and identity == hash_0_1(bundle.entry)):
         return plan, ""
     raise UsageError(
         f"Cannot resume {plan.folder}: the submission has changed (it was {identity[:20]}, and is "

@@ -1,0 +1,1 @@
+"""Loading, storing and shipping the user's code."""

@@ -1,0 +1,1 @@
+"""A trial's folder: its paths, lock, fencing, syncing, result and migrations."""
