@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from algoray.runner.records.result import Result
     from algoray.scoring.api import load_results, report, score
     from algoray.trainers import sharding
-    from algoray.trials.saved import load_checkpoint
+    from algoray.trials.saved_weights import load_checkpoint
     from algoray.trials.sweep.summary import SweepResult
     from algoray.workloads.custom.definition import CustomWorkload
 
@@ -50,7 +50,7 @@ _HOMES = {
     "TrialError": "algoray.runner.errors",
     "UsageError": "algoray.runner.errors",
     "Result": "algoray.runner.records.result",
-    "load_checkpoint": "algoray.trials.saved",
+    "load_checkpoint": "algoray.trials.saved_weights",
     "load_results": "algoray.scoring.api",
     "report": "algoray.scoring.api",
     "score": "algoray.scoring.api",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algoray.algorithms.optimizer import Reference
-from algoray.compat.bundle import Bundle, gather
+from algoray.compat.code.bundle import Bundle, gather
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
 

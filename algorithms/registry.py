@@ -10,7 +10,7 @@ from algoray.algorithms import optimizer
 from algoray.algorithms.algorithm import Algorithm
 from algoray.runner.facts import Framework
 from algoray.runner.frameworks import family
-from algoray.runner.learner import Submission
+from algoray.runner.submission import Submission
 from algoray.workloads.registry import base_name, find_facts
 
 

@@ -17,10 +17,12 @@ WARMUP = int(0.02 * STEP_HINT)
 
 def batches(count: int, rank: int, workers: int) -> list[tuple[Any, Any]]:
     from algoray.datasets.mnist import Mnist
-    from algoray.runner.data import Share
+    from algoray.runner.data import BatchShard
 
     source = Mnist().synthetic()
-    made = (source.train_batch(0, index, Share(BATCH, rank, workers)) for index in range(count))
+    made = (
+        source.train_batch(0, index, BatchShard(BATCH, rank, workers)) for index in range(count)
+    )
     return [(batch["inputs"].reshape(-1, 784), batch["targets"]) for batch in made]
 
 

@@ -24,7 +24,7 @@ from algoray.cluster.connection import connected
 from algoray.cluster.feed import on_ray_data
 from algoray.datasets.imagenet.preparing import IMAGENET
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.system.machine import local_cpus
 from algoray.trials.worker.loader_rates import batches_per_s
 from algoray.trials.worker.loaders import BatchMaker, loaded
@@ -74,7 +74,7 @@ def official(tree: Path, batch_size: int, seconds: float, workers: int) -> Timin
 
 def ours(data_dir: Path, batch_size: int, seconds: float, workers: int) -> Timing:
     reopen = functools.partial(find_facts("imagenet_resnet").dataset.open, data_dir)
-    maker = BatchMaker(reopen, reopen().fingerprint, 0, Share(batch_size), 0)
+    maker = BatchMaker(reopen, reopen().fingerprint, 0, BatchShard(batch_size), 0)
     with loaded(maker, workers, on_ray_data) as fed:
         return drain(fed, batch_size, workers, seconds)
 

@@ -9,7 +9,7 @@ from imagenet_images import add_source, repeated
 
 from algoray.datasets.imagenet.preparing import IMAGENET
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.workloads.registry import find_facts
 
 BATCH = 64
@@ -32,10 +32,10 @@ def main() -> None:
                 source = facts.dataset.open(data_dir)
                 # The first batches import, and fill the caches of resizing weights.
                 for index in range(given.batches):
-                    source.train_batch(1, index, Share(BATCH))
+                    source.train_batch(1, index, BatchShard(BATCH))
                 start_s = time.process_time()
                 for index in range(given.batches):
-                    source.train_batch(0, index, Share(BATCH))
+                    source.train_batch(0, index, BatchShard(BATCH))
                 image_s = (time.process_time() - start_s) / (given.batches * BATCH)
                 cores = image_s * facts.batch_size / facts.official_step_s
                 print(f"| `{name}` | {framework} | {1e3 * image_s:.2f} | {cores:.1f} |", flush=True)

@@ -18,7 +18,7 @@ from ray.train.backend import Backend, BackendConfig
 from algoray.cluster.feed import on_ray_data, spare_cpus
 from algoray.runner.errors import WorkerLostError
 from algoray.runner.progress import Row
-from algoray.runner.system.peers import Invitation, Peers, Rendezvous
+from algoray.runner.system.peers import Peers, Rendezvous, RendezvousAddress
 from algoray.runner.trainer import RankInfo
 from algoray.trials.driver.monitor import TICK_S
 from algoray.trials.mailbox import Mailbox
@@ -38,13 +38,13 @@ class Taken:
     placement_group: Any
 
 
-def _open_rendezvous() -> Invitation:
+def _open_rendezvous() -> RendezvousAddress:
     rendezvous = _held["rendezvous"] = Rendezvous(ray.util.get_node_ip_address())
-    return rendezvous.invitation
+    return rendezvous.address
 
 
-def _meet(invitation: Invitation, rank: int, workers: int) -> None:
-    peers = Peers.join(invitation, rank, workers) if rank else _held["rendezvous"].admit(workers)
+def _meet(leader: RendezvousAddress, rank: int, workers: int) -> None:
+    peers = Peers.join(leader, rank, workers) if rank else _held["rendezvous"].accept(workers)
     context = _held["context"] = WorkerContext(Layout(), peers=peers, own_process=True)
     # This runs on the main thread, which the training function does not.
     signal.signal(signal.SIGTERM, lambda *_: context.suspend())
@@ -55,10 +55,10 @@ class _OwnGpus(Backend):
     """Each worker sees only what it was granted, as JAX needs."""
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
-        invitation, workers = worker_group.execute_single(0, _open_rendezvous), len(worker_group)
+        leader, workers = worker_group.execute_single(0, _open_rendezvous), len(worker_group)
         ray.get(
             [
-                worker_group.execute_single_async(rank, _meet, invitation, rank, workers)
+                worker_group.execute_single_async(rank, _meet, leader, rank, workers)
                 for rank in range(workers)
             ]
         )
@@ -82,7 +82,7 @@ class MeshBackend(BackendConfig):
 def work(mailbox: Mailbox, address: str) -> None:
     """Serve the driver's next attempt. Only a lost worker is raised, for Train to restart all."""
     context: WorkerContext = _held["context"]
-    sent = context.peers.decide(lambda: cloudpickle.dumps(_await_assignment(mailbox, address)))
+    sent = context.peers.broadcast(lambda: cloudpickle.dumps(_await_assignment(mailbox, address)))
     if (assignment := cloudpickle.loads(sent)) is None:
         return
     train, granted = ray.train.get_context(), tuple(map(str, ray.get_gpu_ids()))
@@ -118,6 +118,6 @@ class _Reporter:
     due: float = 0.0
 
     def __call__(self, row: Row) -> None:
-        if self.context.peers.decide(lambda: time.monotonic() >= self.due):
+        if self.context.peers.broadcast(lambda: time.monotonic() >= self.due):
             ray.train.report(row)
             self.due = time.monotonic() + _REPORT_EVERY_S

@@ -193,7 +193,7 @@ def spare_cpus() -> int:
 def on_ray_data(maker: BatchMaker, count: int) -> Iterator[Fetch]:
     """The pool of runs on Ray. The dataset's statistics go to the worker's log at the end."""
     # Trainers may hold every CPU that Ray counts, and a loader that asked for one would starve.
-    spare = spare_cpus() >= count * maker.share.workers
+    spare = spare_cpus() >= count * maker.shard.workers
     where = (
         {"num_cpus": 1, "scheduling_strategy": "SPREAD"} if maker.anywhere and spare else on_node()
     )

@@ -50,7 +50,7 @@ class Health:
         if now - self._nodes_checked > _NODES_EVERY_S:
             self._nodes_checked = now
             if internals.draining_nodes() & {status.node_id for status in monitor.statuses}:
-                monitor.steer(Control(suspend=True))
+                monitor.send_control(Control(suspend=True))
 
     def kill_silent(self) -> None:
         """End the workers that could not hear an abort, and would hold their GPUs for ever."""

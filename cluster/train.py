@@ -56,7 +56,7 @@ class OnRay:
                 self._fit = _Fit(monitor, waiting.until_free(), self.requirements)
             health = Health(monitor)
             try:
-                if self._fit.follow(
+                if self._fit.supervise(
                     Assignment(job, monitor.layout, monitor.attempt), monitor, health
                 ):
                     return
@@ -64,7 +64,7 @@ class OnRay:
                 with suppress(WorkerLostError):
                     if not isinstance(error, WorkerLostError):
                         self._fit.close()  # First, so that Train does not replace them.
-                    monitor.steer(Control(abort=True))
+                    monitor.send_control(Control(abort=True))
                 health.kill_silent()
                 raise
 
@@ -134,7 +134,7 @@ class _Fit(threading.Thread):
             except Exception as error:
                 self._error = f"{error!r}\n{error}"
 
-    def follow(self, assignment: Assignment, monitor: Monitor, health: Health) -> bool:
+    def supervise(self, assignment: Assignment, monitor: Monitor, health: Health) -> bool:
         """See the attempt through, or return False if Train could not place workers for it."""
         self._mailbox.send(f"{self._address}/workers", assignment)
         taken = False

@@ -16,8 +16,9 @@ from algoray.runner.control import Control
 from algoray.runner.options.config import QUEUE_S
 from algoray.runner.options.hyperparameters import check_point
 from algoray.trials.driver.layout import lay_out
-from algoray.trials.driver.plan import make_plan
-from algoray.trials.messages import Plan, WorkerStatus
+from algoray.trials.driver.planning import make_plan
+from algoray.trials.messages import WorkerStatus
+from algoray.trials.plan import Plan
 from algoray.trials.run import StoppedFromOutside, run_trial
 
 
@@ -28,7 +29,7 @@ class _Reporter:
     def say(self, text: str) -> None:
         print(text)
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         for row in (row for status in news for row in status.new_evaluations):
             if row["global_step"] > self._reported_step:
                 self._reported_step = row["global_step"]
@@ -50,7 +51,7 @@ def make_trainable(template: Plan, requirements: Sequence[str]) -> Callable[[dic
             "trial": zlib.crc32(tune.get_context().get_trial_id().encode()) + 1,
             "resume": not config.overwrite,
         }
-        plan = make_plan(template.changed(**own).config, template.entry, local=False)
+        plan = make_plan(template.changed(**own).config, template.submission, local=False)
         plan = dataclasses.replace(plan, departures=("search: a Tuner of the user's",))
         with connected():
             launcher = OnRay(requirements)

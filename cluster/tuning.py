@@ -24,7 +24,8 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Row
 from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
-from algoray.trials.messages import Ended, Layout, Plan, WorkerStatus
+from algoray.trials.messages import Ended, Layout, WorkerStatus
+from algoray.trials.plan import Plan
 from algoray.trials.sweep.scheduler import SweepScheduler
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
@@ -303,5 +304,5 @@ def tune_all(
         finally:
             with suppress(AlgorayError, OSError):
                 for trial in scheduler.running.values():
-                    scheduler.steer(trial, Control(abort=True))
+                    scheduler.send_control(trial, Control(abort=True))
                 store.push(name)

@@ -20,7 +20,7 @@ from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
 from algoray.datasets.source_files import walk
 from algoray.datasets.synthetic import noisy_classes
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 from algoray.runner.errors import UsageError
 
 CLASSES = 10
@@ -168,15 +168,15 @@ class _Images(ArraySource):
         rows = super().read(split, positions)
         return {"inputs": rows["image"], "targets": rows["label"].astype(np.int32)}
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        batch = super().train_batch(seed, index, share)
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
+        batch = super().train_batch(seed, index, shard)
         limits = [2 * PADDING + 1, 2 * PADDING + 1, 2]
-        draws = order.batch_generator(seed, index).integers(0, limits, (share.batch_size, 3))
-        top_B, left_B, mirror_B = draws[share.rows].T
-        padded = np.zeros((share.size, SIDE + 2 * PADDING, SIDE + 2 * PADDING, 3), np.uint8)
+        draws = order.batch_generator(seed, index).integers(0, limits, (shard.batch_size, 3))
+        top_B, left_B, mirror_B = draws[shard.rows].T
+        padded = np.zeros((shard.size, SIDE + 2 * PADDING, SIDE + 2 * PADDING, 3), np.uint8)
         padded[:, PADDING:-PADDING, PADDING:-PADDING] = batch["inputs"]
         windows = np.lib.stride_tricks.sliding_window_view(padded, (1, SIDE, SIDE, 3))
-        crops = np.ascontiguousarray(windows[np.arange(share.size), top_B, left_B, 0, 0])
+        crops = np.ascontiguousarray(windows[np.arange(shard.size), top_B, left_B, 0, 0])
         crops[mirror_B == 1] = crops[mirror_B == 1, :, ::-1]
         return {**batch, "inputs": crops}
 

@@ -22,7 +22,7 @@ from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
 from algoray.datasets.source_files import damaged, uncompressed, walk
 from algoray.datasets.synthetic import noisy_classes
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 from algoray.runner.errors import UsageError
 
 MEAN, STDDEV = 0.1307, 0.3081
@@ -138,11 +138,11 @@ class _Images(ArraySource):
         }
         super().__init__(ready, eval_train)
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         # Officially, examples pass in stored order through a buffer of 16 batches.
-        shuffle = functools.partial(order.buffered, buffer=16 * share.batch_size)
+        shuffle = functools.partial(order.buffered, buffer=16 * shard.batch_size)
         return self.read(
-            "train", order.batch_positions(seed, index, share, self.examples("train"), shuffle)
+            "train", order.batch_positions(seed, index, shard, self.examples("train"), shuffle)
         )
 
 

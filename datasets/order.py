@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 
 _SHUFFLE, _AUGMENT, _SUBSET, _BUFFER = range(4)
 
@@ -67,22 +67,22 @@ def stream(
 
 
 def batch_positions(
-    seed: int, index: int, share: Share, size: int, shuffle: Shuffle = permutation
+    seed: int, index: int, shard: BatchShard, size: int, shuffle: Shuffle = permutation
 ) -> NDArray[np.int64]:
     """Return the examples in the worker's part of a training batch."""
-    return stream(seed, index * share.batch_size + share.rows.start, share.size, size, shuffle)
+    return stream(seed, index * shard.batch_size + shard.rows.start, shard.size, size, shuffle)
 
 
-def whole_batch_positions(seed: int, index: int, share: Share, size: int) -> NDArray[np.int64]:
+def whole_batch_positions(seed: int, index: int, shard: BatchShard, size: int) -> NDArray[np.int64]:
     """Return the same, where each epoch's last, partial batch is dropped."""
-    if not (batches := size // share.batch_size):
-        return batch_positions(seed, index, share, size)
+    if not (batches := size // shard.batch_size):
+        return batch_positions(seed, index, shard, size)
     epoch, batch = divmod(index, batches)
-    return permutation(seed, epoch, size)[batch * share.batch_size :][share.rows]
+    return permutation(seed, epoch, size)[batch * shard.batch_size :][shard.rows]
 
 
 def batch_generator(seed: int, index: int) -> np.random.Generator:
-    """Return the generator for a batch's augmentation: draw for all rows, keep `share.rows`."""
+    """Return the generator for a batch's augmentation: draw for all rows, keep `shard.rows`."""
     return generator(seed, _AUGMENT, index)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algoray.datasets import order
-from algoray.runner.data import Batch, Share, Source, Split
+from algoray.runner.data import Batch, BatchShard, Source, Split
 
 
 class RowSource(Source):
@@ -24,8 +24,8 @@ class RowSource(Source):
     def examples(self, split: Split) -> int:
         return self._sizes.get(split, 0)
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        return self.read("train", order.batch_positions(seed, index, share, self._sizes["train"]))
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
+        return self.read("train", order.batch_positions(seed, index, shard, self._sizes["train"]))
 
     def eval_positions(self, split: Split, seed: int) -> NDArray[np.int64]:
         """Return the examples that one pass over the split covers."""
@@ -33,14 +33,14 @@ class RowSource(Source):
             return order.subset(seed, self.examples(split), self.examples("train"))
         return np.arange(self.examples(split))
 
-    def eval_batches(self, split: Split, seed: int, share: Share) -> Iterator[Batch]:
+    def eval_batches(self, split: Split, seed: int, shard: BatchShard) -> Iterator[Batch]:
         positions = self.eval_positions(split, seed)
-        for start in range(0, len(positions), share.batch_size):
-            real = positions[start : start + share.batch_size][share.rows]
+        for start in range(0, len(positions), shard.batch_size):
+            real = positions[start : start + shard.batch_size][shard.rows]
             # Padding repeats a real example: zeros can make NaNs, which no weight removes.
-            padded = np.concatenate([real, np.full(share.size - len(real), positions[0])])
+            padded = np.concatenate([real, np.full(shard.size - len(real), positions[0])])
             batch = self.read("train" if split == "eval_train" else split, padded)
-            weights = (np.arange(share.size) < len(real)).astype(np.float32)
+            weights = (np.arange(shard.size) < len(real)).astype(np.float32)
             if (inner := batch.get("weights")) is not None:
                 weights = inner * weights.reshape(-1, *[1] * (inner.ndim - 1))
             yield {**batch, "weights": weights}

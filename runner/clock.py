@@ -38,7 +38,7 @@ class Clock:
         With `flat_s`, the submission is charged that much, however long the next switch takes.
         """
         self._wait()  # Devices run behind Python; unfinished work belongs to whoever issued it.
-        progress, reading = self._progress, self._peers.decide(self._now)
+        progress, reading = self._progress, self._peers.broadcast(self._now)
         spent_s = reading - self._since
         if self._account == "submission_s":
             progress.submission_s += self._charge_s(spent_s)
@@ -47,7 +47,7 @@ class Clock:
             setattr(progress, self._account, getattr(progress, self._account) + spent_s)
         self._account, self._flat_s, self._since = account, flat_s, reading
 
-    def glance(self) -> float:
+    def elapsed_s(self) -> float:
         """Return the submission's time so far without waiting for anything; for the leader."""
         if self._account != "submission_s":
             return self._progress.submission_s

@@ -29,10 +29,10 @@ def each_array(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchShard:
     """One worker's part of each global batch.
 
-    >>> Share(batch_size=8, rank=1, workers=2).rows
+    >>> BatchShard(batch_size=8, rank=1, workers=2).rows
     slice(4, 8, None)
     """
 
@@ -69,11 +69,11 @@ class Source(abc.ABC):
         """Return the size of the split; one of size 0 is not evaluated."""
 
     @abc.abstractmethod
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         """Return the worker's part of the batch that is drawn after `index` others."""
 
     @abc.abstractmethod
-    def eval_batches(self, split: Split, seed: int, share: Share) -> Iterator[Batch]:
+    def eval_batches(self, split: Split, seed: int, shard: BatchShard) -> Iterator[Batch]:
         """Yield the worker's parts of one pass over the split.
 
         Every worker gets as many, all of one shape, with `weights` 0 on padding.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from algoray.runner.data import Metric, Share, Source, Split
+from algoray.runner.data import BatchShard, Metric, Source, Split
 from algoray.runner.progress import Row
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Predictor, State, Trainer
@@ -15,7 +15,7 @@ class Evaluator:
     trainer: Trainer
     source: Source
     metric: Metric
-    share: Share
+    shard: BatchShard
     peers: Peers
     seed: int
     # Called before each batch, which tells a long evaluation from a hung one.
@@ -37,7 +37,7 @@ class Evaluator:
 
     def _tallies(self, predict: Predictor, split: Split) -> list[Any]:
         tallies, pending = [], []
-        for batch in self.source.eval_batches(split, self.seed, self.share):
+        for batch in self.source.eval_batches(split, self.seed, self.shard):
             self.on_batch()
             # The devices work on this batch while the host tallies the one before.
             pending.append((predict(batch), batch))

@@ -13,9 +13,9 @@ from algoray.runner.control import Control
 from algoray.runner.data import Split
 from algoray.runner.errors import SuspendedError
 from algoray.runner.facts import Target
-from algoray.runner.learner import Learner
 from algoray.runner.pacing import Pacer
 from algoray.runner.progress import Ending, Progress, Row
+from algoray.runner.submission import SubmissionRunner
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 
@@ -56,7 +56,7 @@ def diverged(row: Row) -> bool:
 class Loop:
     schedule: Schedule
     progress: Progress
-    learner: Learner
+    runner: SubmissionRunner
     peers: Peers
     clock: Clock
     control: Callable[[], Control]
@@ -67,7 +67,7 @@ class Loop:
     wall_s: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
-        self._pacer = Pacer(self.peers, self.clock.glance)
+        self._pacer = Pacer(self.peers, self.clock.elapsed_s)
         self._scaled = self.schedule.official_step_s is not None
         self._warm_from = self.progress.step + WARM_UP_STEPS * self._scaled
         self._has_prepared = False
@@ -77,9 +77,9 @@ class Loop:
     def run(self) -> None:
         """Train until `progress.ending` is set."""
         progress = self.progress
-        self.learner.eval_results[:] = map(_pair, progress.evaluations)
+        self.runner.eval_results[:] = map(_pair, progress.evaluations)
         if progress.evaluations:
-            self._last_eval_unix_s = self.peers.decide(time.time)
+            self._last_eval_unix_s = self.peers.broadcast(time.time)
         if progress.ending == "max_steps" and progress.step != self.schedule.max_steps:
             progress.ending = None  # It has been given more steps.
         if progress.ending in ("pruned", "gave_up"):
@@ -106,15 +106,15 @@ class Loop:
 
     def _train(self, one_step: bool) -> Ending | None:
         """Take steps until there is a reason to halt; return it if the run is complete."""
-        progress, learner, pacer = self.progress, self.learner, self._pacer
+        progress, runner, pacer = self.progress, self.runner, self._pacer
         eval_step, eval_s = self._next_eval()
         last_step, deadline_s = 0 if one_step else eval_step, min(eval_s, self.schedule.budget_s)
 
         def mark() -> Callable[[], Any] | None:
-            return self.mark(learner.state)
+            return self.mark(runner.state)
 
         while True:
-            wants_more = learner.step(progress.step)
+            wants_more = runner.step(progress.step)
             progress.step += 1
             if not wants_more:
                 return "submission"
@@ -126,7 +126,7 @@ class Loop:
             urgent = control.suspend or bool(control.stop) or self._wants_checkpoint()
             if pacer.halts(mark, min(deadline_s, control.bound_s), urgent):
                 return None
-            state = learner.train_state
+            state = runner.train_state
             state["accumulated_submission_time"], state["last_step_end_time"] = max(
                 pacer.agreed, (progress.submission_s, state["last_step_end_time"])
             )
@@ -159,7 +159,7 @@ class Loop:
         else:
             progress.ending = progress.ending or complete
             if not (
-                progress.ending or control.suspend or self.peers.decide(self._wants_checkpoint)
+                progress.ending or control.suspend or self.peers.broadcast(self._wants_checkpoint)
             ):
                 return  # The halt came a moment early.
             self.clock.switch("logging_s")
@@ -170,19 +170,19 @@ class Loop:
 
     def _prepare_for_eval(self, complete: bool) -> None:
         compiles, self._has_prepared = self._scaled and not self._has_prepared, True
-        self.learner.train_state["training_complete"] = complete
+        self.runner.train_state["training_complete"] = complete
         self.clock.switch("submission_s", 0.0 if compiles else None)
-        self.learner.prepare_for_eval(self.progress.step)
+        self.runner.prepare_for_eval(self.progress.step)
         self.clock.switch("eval_s")
 
     def _evaluate(self, complete: Ending | None) -> Ending | None:
-        progress, schedule, state = self.progress, self.schedule, self.learner.state
+        progress, schedule, state = self.progress, self.schedule, self.runner.state
         row = self.evaluate(state, ["validation"])
         reached = schedule.first_hit([row]) is not None
         if reached or complete or schedule.eval_splits == "all" or self._may_be_last():
             row |= self.evaluate(state, ["eval_train", "test"])
         self.clock.switch("logging_s")
-        self._last_eval_unix_s = self.peers.decide(time.time)
+        self._last_eval_unix_s = self.peers.broadcast(time.time)
         row |= {
             "global_step": progress.step,
             "score": progress.submission_s,
@@ -195,7 +195,7 @@ class Loop:
         if self._scaled:
             row["raw_submission_time"] = progress.raw_submission_s
         progress.evaluations.append(row)
-        self.learner.eval_results.append(_pair(row))
+        self.runner.eval_results.append(_pair(row))
         self.log(row)
         if diverged(row):
             return "diverged"
@@ -216,7 +216,7 @@ class Loop:
         return progress.submission_s + 2 * gap_s >= schedule.budget_s
 
     def _show_train_state(self) -> None:
-        progress, shown = self.progress, self.learner.train_state
+        progress, shown = self.progress, self.runner.train_state
         self.clock.switch("logging_s" if shown else None)
         news = progress.evaluations[-1:] if shown else progress.evaluations
         for split in ("validation", "test"):
@@ -227,7 +227,7 @@ class Loop:
             accumulated_eval_time=progress.eval_s,
             accumulated_logging_time=progress.logging_s,
             last_eval_time=self._last_eval_unix_s,
-            last_step_end_time=self.peers.decide(time.time),
+            last_step_end_time=self.peers.broadcast(time.time),
             is_time_remaining=True,
             training_complete=False,
         )

@@ -21,9 +21,9 @@ PATIENCE_S = 600.0
 class Pacer:
     """The leader decides after each step; on several ranks that takes effect `LAG` steps later."""
 
-    def __init__(self, peers: Peers, glance: Callable[[], float]) -> None:
+    def __init__(self, peers: Peers, elapsed_s: Callable[[], float]) -> None:
         self._peers = peers
-        self._glance = glance
+        self._elapsed_s = elapsed_s
         self._marks: deque[tuple[int, Mark]] = deque()
         # The last step that was waited for, and the clock then.
         self._done: tuple[int, float] | None = None
@@ -44,7 +44,7 @@ class Pacer:
             self._marks.append((self._steps, wait))
             if len(self._marks) > max(LAG // stride, 1):
                 self._wait_for_oldest(deadline_s)
-        clock_s = self._glance()
+        clock_s = self._elapsed_s()
         if self._peers.workers == 1:
             self.agreed = clock_s, time.time()
             return urgent or clock_s >= deadline_s
@@ -66,7 +66,7 @@ class Pacer:
     def _wait_for_oldest(self, deadline_s: float) -> None:
         step, wait = self._marks.popleft()
         wait()
-        clock_s = self._glance()
+        clock_s = self._elapsed_s()
         earlier_step, earlier_s = self._done or (step, clock_s)
         far = deadline_s - clock_s > 4 * _QUICK_STRIDE * _QUICK_STEP_S
         self._quick = far and clock_s - earlier_s < (step - earlier_step) * _QUICK_STEP_S

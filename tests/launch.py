@@ -54,17 +54,17 @@ class FileMailbox:
         return messages
 
 
-def _work(job, layout, mailbox, attempt, rank, invitations, variables):
+def _work(job, layout, mailbox, attempt, rank, addresses, variables):
     os.environ.clear()
     # Compiling is most of a short trial's time.
     os.environ.update({"XLA_FLAGS": "--xla_backend_optimization_level=0", **variables})
     if rank == 0:
         rendezvous = Rendezvous("127.0.0.1")
         for _ in range(layout.workers - 1):
-            invitations.put(rendezvous.invitation)
-        peers = rendezvous.admit(layout.workers)
+            addresses.put(rendezvous.address)
+        peers = rendezvous.accept(layout.workers)
     else:
-        peers = Peers.join(invitations.get(), rank, layout.workers)
+        peers = Peers.join(addresses.get(), rank, layout.workers)
     rank_info = RankInfo(local_rank=rank, local_workers=layout.workers)
     context = WorkerContext(layout, mailbox, attempt, rank_info, peers, own_process=True)
     signal.signal(signal.SIGTERM, lambda *_: context.suspend())
@@ -92,10 +92,10 @@ class Processes:
         return [Node(cpus=8)]
 
     def run(self, job, monitor):
-        invitations = _context().SimpleQueue()
+        addresses = _context().SimpleQueue()
         common = job, monitor.layout, self.mailbox, monitor.attempt
         workers = [
-            _context().Process(target=_work, args=(*common, rank, invitations, dict(os.environ)))
+            _context().Process(target=_work, args=(*common, rank, addresses, dict(os.environ)))
             for rank in range(monitor.layout.workers)
         ]
         for worker in workers:
@@ -124,7 +124,7 @@ class Transcript:
     def say(self, text):
         self.said.append(text)
 
-    def follow(self, news):
+    def on_status(self, news):
         return Control()
 
 

@@ -144,7 +144,7 @@ def _join(hardware: Hardware, peers: Peers, cleanup: ExitStack) -> None:
     cleanup.enter_context(patched(_jax, "make_gloo_tcp_collectives", on_host))
     # JAX's own handler would swallow SIGTERM.
     _configure(cleanup, jax_enable_preemption_service=False)
-    leader, port = peers.decide(lambda: (host, free_port(host)))
+    leader, port = peers.broadcast(lambda: (host, free_port(host)))
     if {"grpc_proxy", "https_proxy", "http_proxy"} & {*os.environ}:
         # gRPC would take the way to rank 0 through a site's web proxy, which cannot reach it.
         direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112

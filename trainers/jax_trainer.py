@@ -123,7 +123,7 @@ class Trainer:
         first = jax.tree.map(lambda leaf: np.asarray(leaf)[0], params)
         means = jax.tree.map(lambda leaf: np.asarray(leaf).mean(0).astype(leaf.dtype), model_state)
         everyones = self._peers.gather(means)
-        return self._peers.decide(lambda: first), jax.tree.map(
+        return self._peers.broadcast(lambda: first), jax.tree.map(
             lambda *leaves: np.mean(leaves, 0).astype(leaves[0].dtype), *everyones
         )
 

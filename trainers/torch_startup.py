@@ -85,7 +85,7 @@ def _join(hardware: Hardware, peers: Peers) -> None:
     host = hardware.rank_info.host
     # Left to itself, the store listens on every interface.
     server = socket.create_server((host, 0)) if peers.leads else None
-    host, port = peers.decide(lambda: (host, server.getsockname()[1] if server else 0))
+    host, port = peers.broadcast(lambda: (host, server.getsockname()[1] if server else 0))
     store = dist.TCPStore(
         host, port, peers.workers, peers.leads, master_listen_fd=server.detach() if server else None
     )

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from algoray.compat.code.portability import obstacles
 from algoray.compat.official_workloads import official_names_of_workloads
-from algoray.compat.portability import obstacles
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.records.result import RESULT, Result
 from algoray.trials.driver.console import Quiet
 from algoray.trials.in_process import InProcess
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.trials.run import run_trial
 
 # With no period to speak of, only the first step and the last are evaluated.
@@ -86,10 +86,12 @@ def check_workload(plan: Plan, run: Callable[[Plan], Result] = _run) -> Verdict:
 
 def check_official(plan: Plan, verdicts: Sequence[Verdict]) -> Verdict:
     """Say what would not run under the official runner, given how the workloads have fared."""
-    if plan.entry.bundle is None:
-        found = [f"{plan.entry.name} is built into algoray. `algoray new` writes a submission."]
+    if plan.submission.bundle is None:
+        found = [
+            f"{plan.submission.name} is built into algoray. `algoray new` writes a submission."
+        ]
     else:
-        found = list(dict.fromkeys(obstacles(plan.entry.bundle, plan.entry.traits)))
+        found = list(dict.fromkeys(obstacles(plan.submission.bundle, plan.submission.traits)))
     # The official runner has no default batch size. No published submission knows `cifar`.
     official = set(official_names_of_workloads()) - {"cifar"}
     unsized = (v.workload for v in verdicts if "get_batch_size does not know" in v.note)

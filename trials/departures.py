@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from algoray.runner.facts import OFFICIAL_GPUS, budget_s
 from algoray.runner.trainer import Hardware
 from algoray.runner.wording import counted
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.workloads.common import differences
 
 
@@ -47,7 +47,7 @@ def of_plan(plan: Plan) -> Iterator[str]:
         yield "profile: tracing is on the clock"
     if not facts.keeps_faults:
         yield "official_faults: fixed, though the targets were set with them"
-    if (plan.pmap or plan.entry.traits.old) and "dropout_rate" in (config.hparams or {}):
+    if (plan.pmap or plan.submission.traits.old) and "dropout_rate" in (config.hparams or {}):
         yield "training: an old submission's dropout_rate takes effect, which version 1.0 ignores"
     if facts.differences is not None:
         for difference in (*facts.differences, *differences.RUNNER):

@@ -14,11 +14,12 @@ from algoray.runner.system import storage
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 from algoray.trials.driver.layout import choose_layout, this_machine
-from algoray.trials.driver.plan import make_plan, settle
-from algoray.trials.messages import Entry, Layout, Plan
-from algoray.trials.saved import Found
+from algoray.trials.driver.planning import make_plan, resolve_options
+from algoray.trials.messages import Layout
+from algoray.trials.plan import Plan, SubmissionSource
+from algoray.trials.saved_weights import Found
 from algoray.trials.sources import open_source
-from algoray.trials.worker.assembly import assemble
+from algoray.trials.worker.components import assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.workloads.registry import find_facts
 
@@ -38,12 +39,12 @@ class _InTurn(Peers):
 
 def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
     """Return the plan of the trial's model and data, which needs none of its submission."""
-    config, entry = found.config, Entry("nadamw")
+    config, submission = found.config, SubmissionSource("nadamw")
     if found.workload_file:
         find_facts(found.workload_file)  # Makes its name known.
     stored_data = config.data_dir or ""
     lasts = storage.is_remote(stored_data) or Path(stored_data).is_dir()
-    plain = Plan(config, entry, found.store.location).baseline()
+    plain = Plan(config, submission, found.store.location).baseline()
     plain = plain.changed(
         **dict.fromkeys(("workers", "nodes", "gpus_per_node", "accelerator", "address"), None),
         **dict.fromkeys(
@@ -57,7 +58,7 @@ def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any])
         device="cpu" if config.device == "cpu" else "auto",
         wandb=False,
     ).changed(**options)
-    return make_plan(settle(plain.config, entry, local=True), entry, local=True)
+    return make_plan(resolve_options(plain.config, submission, local=True), submission, local=True)
 
 
 def evaluate(
@@ -82,17 +83,19 @@ def evaluate(
             "weights, without any average that prepare_for_eval would put in their place."
         )
     with ExitStack() as stack:
-        parts = assemble(plan, WorkerContext(layout), source, stack)
-        fresh = parts.workload.init_model_fn(parts.trainer.keys(plan.seed, "self").model_init)
+        components = assemble(plan, WorkerContext(layout), source, stack)
+        fresh = components.workload.init_model_fn(
+            components.trainer.keys(plan.seed, "self").model_init
+        )
         state = State(None, *found.put_into(fresh))
         for split in splits:
             if not source.examples(split):
                 raise UsageError(f"This data has no {split} split. Choose another --split.")
             peers = _InTurn(ranks)
             for rank in range(ranks):
-                share = replace(parts.eval_share, rank=rank)
+                shard = replace(components.eval_shard, rank=rank)
                 measure = Evaluator(
-                    parts.trainer, source, plan.facts.metric, share, peers, plan.seed
+                    components.trainer, source, plan.facts.metric, shard, peers, plan.seed
                 )
                 row |= measure(state, [split])
     return row

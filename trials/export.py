@@ -17,7 +17,7 @@ from algoray.scoring.rank.group import read_group
 from algoray.scoring.read.layout import RECORDS, local_root, printable
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import official_logs
-from algoray.trials import stored_code
+from algoray.trials.folder import code_copy
 
 _SPACE = "tuning_search_space.json"
 
@@ -84,7 +84,7 @@ def _locations(root: str, folder: Path, trials: list[Trial]) -> Iterator[str]:
     for trial in sorted(trials, key=lambda trial: trial.curve is None):
         if storage.is_remote(root):
             yield storage.join(
-                storage.settle(root, "ROOT"), *trial.folder.relative_to(folder).parts
+                storage.resolve(root, "ROOT"), *trial.folder.relative_to(folder).parts
             )
         else:
             yield str(trial.folder)
@@ -99,8 +99,8 @@ def _write_code(name: str, given: str, locations: Iterator[str], there: Path) ->
     optimizer = parse_reference(given)
     for location in () if optimizer and optimizer.in_file else locations:
         with storage.opened(location) as store:
-            if manifest := stored_code.manifest_of(store):
-                bundle = stored_code.bundle_at(store, manifest, there / "submission.py")
+            if manifest := code_copy.manifest_of(store):
+                bundle = code_copy.bundle_at(store, manifest, there / "submission.py")
                 break
     else:
         if optimizer:

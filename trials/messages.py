@@ -1,31 +1,17 @@
 """All that passes between a command's processes, as frozen values. `Control` is the loop's own."""
 
-import hashlib
-import math
-import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from algoray import __version__
-from algoray.algorithms import registry as algorithms
-from algoray.compat.bundle import Bundle
-from algoray.compat.traits import Traits, plain_batch_size
 from algoray.runner.errors import AlgorayError
-from algoray.runner.facts import Facts, Framework, budget_s
-from algoray.runner.loop import Schedule
-from algoray.runner.options.config import RunConfig
 from algoray.runner.progress import Row
-from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
-from algoray.workloads.custom.loading import Origin
-from algoray.workloads.registry import find_facts
 
 Phase: TypeAlias = Literal[
     "starting", "opening the data", "setting up", "compiling", "training", "evaluating", "saving"
 ]
-MEASURING_SEED = 2**62 + 1
 
 
 @dataclass(frozen=True)
@@ -54,168 +40,6 @@ class Layout:
         if self.gpu_share < 1:
             return f"1 worker with {self.gpu_share:g} of a {kind}"
         return "{} with {} on {}".format(*(counted(*part) for part in parts))
-
-
-_BUILT_IN = Traits(("jax", "pytorch"), pmap=False, old=False, may_shard=True)
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A submission, read once."""
-
-    name: str
-    # None for a built-in algorithm.
-    bundle: Bundle | None = None
-    traits: Traits = _BUILT_IN
-    # Under `--optimizer`, its class or function; a bundle then holds that, and no submission.
-    optimizer: str | None = None
-
-    @property
-    def uses_our_step(self) -> bool:
-        return self.bundle is None or self.optimizer is not None
-
-    @property
-    def sha256(self) -> str:
-        if self.bundle and self.optimizer:
-            return hashlib.sha256(f"{self.bundle.sha256}:{self.optimizer}".encode()).hexdigest()
-        if self.bundle:
-            return self.bundle.sha256
-        return algorithms.source_sha256(self.name)
-
-    @property
-    def digests(self) -> dict[str, str]:
-        """What must agree, wherever two trials both have it, for them to have run one version."""
-        if self.bundle is None:
-            return {"": self.sha256[:16]}
-        return self.bundle.digests() | ({":optimizer": self.optimizer} if self.optimizer else {})
-
-    @property
-    def identity(self) -> str:
-        """What must not change at a resume; a built-in algorithm outlasts our releases."""
-        return self.sha256 if self.bundle else self.name
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One trial, ready to be sent to its workers."""
-
-    config: RunConfig
-    entry: Entry
-    folder: str
-    # Tells this command's own restarts from another command's work.
-    job: str = field(default_factory=lambda: secrets.token_hex(6))
-    # JSON files to write as `<key>_<preemption count>.json`.
-    companions: Mapping[str, Any] = field(default_factory=dict)
-    # From the sweep around the trial.
-    departures: tuple[str, ...] = ()
-    # What was decided for the user, and is shown with the warnings.
-    notes: tuple[str, ...] = ()
-    version: str = __version__
-    # What --time-scale auto has come to, once the workers have seen their hardware.
-    calibration: Calibration | None = None
-    # The code of a workload of the user's own; a process that receives it knows the workload.
-    origin: Origin | None = None
-
-    @property
-    def official_facts(self) -> Facts[Any]:
-        """The workload, without the target and the step hint that the options may give it."""
-        config = self.config
-        return find_facts(config.workload, config.size, config.official_faults, config.framework)
-
-    @property
-    def facts(self) -> Facts[Any]:
-        config, facts = self.config, self.official_facts
-        if config.target is not None:
-            facts = replace(facts, target=replace(facts.target, validation=config.target))
-        return replace(facts, step_hint=config.step_hint) if config.step_hint else facts
-
-    @property
-    def target(self) -> dict[str, Any]:
-        """The validation target, as records hold it."""
-        target = self.facts.target
-        return {
-            "metric": f"validation/{target.metric}",
-            "value": target.validation,
-            "higher_is_better": target.higher_is_better,
-        }
-
-    @property
-    def time_scale(self) -> float | None:
-        """What a real second counts as; None for raw seconds, and until `auto` is settled."""
-        if self.config.time_scale == "auto":
-            return self.calibration.scale if self.calibration else None
-        return self.config.time_scale
-
-    @property
-    def framework(self) -> Framework:
-        assert self.config.framework, "settled with the options"
-        return self.config.framework
-
-    @property
-    def seed(self) -> int:
-        assert self.config.seed is not None, "settled with the folder"
-        return self.config.seed
-
-    @property
-    def name(self) -> str:
-        return self.config.name or self.entry.name
-
-    @property
-    def pmap(self) -> bool:
-        style = self.config.jax_style
-        return self.framework == "jax" and (style == "pmap" if style else self.entry.traits.pmap)
-
-    @property
-    def schedule(self) -> Schedule:
-        config, facts = self.config, self.facts
-        return Schedule(
-            facts.target,
-            config.budget or budget_s(facts.budget_s, config.ruleset),
-            config.eval_period or facts.eval_period_s,
-            config.max_steps or config.step_hint,
-            config.eval_splits,
-            config.stop_at_target,
-            config.eval_every_steps,
-            config.checkpoint_every if config.keep_checkpoints else math.inf,
-            self.official_facts.official_step_s if config.time_scale else None,
-        )
-
-    def changed(self, **options: Any) -> "Plan":
-        return replace(self, config=self.config.model_copy(update=options))
-
-    def baseline(self) -> "Plan":
-        """Return the plan of NAdamW, which set the official pace, on the same data and devices."""
-        usual = (
-            "submission",
-            "ruleset",
-            "hparams",
-            "jax_style",
-            "shard",
-            "batch_size",
-            "eval_batch_size",
-            "step_hint",
-            "init_from",
-            "compile_cache",
-        )
-        plain = {name: RunConfig.model_fields[name].default for name in usual}
-        # The seed is no trial's, in all likelihood, so that measuring warms no trial's pages.
-        return replace(self, entry=Entry("nadamw"), companions={}).changed(
-            **plain, seed=MEASURING_SEED
-        )
-
-    def fit_batch(self, asked: int) -> int:
-        """Return the batch size to use where the submission asks for this one."""
-        return min(asked, self.facts.batch_size) if self.config.size == "tiny" else asked
-
-    def known_batch_size(self) -> int | None:
-        """Return the batch size, if that is clear without importing the submission."""
-        workload, bundle = self.config.workload, self.entry.bundle
-        if self.config.batch_size:
-            return self.config.batch_size
-        if bundle is None or self.entry.optimizer:
-            return self.fit_batch(algorithms.batch_size(self.entry.name, workload))
-        asked = plain_batch_size(bundle, workload)
-        return asked and self.fit_batch(asked)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from algoray.runner.facts import Framework
 from algoray.runner.progress import Progress
 from algoray.runner.records.result import Result
 from algoray.trials import departures
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 
 _STATUS: dict[str | None, Any] = {
     None: "failed",
@@ -61,8 +61,8 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         departures=[*found, *departures.of_resume(progress.preemptions)],
         config=plan.config.model_dump(),
         versions=versions(plan.framework),
-        submission_sha256=plan.entry.sha256,
-        submission_digests=plan.entry.digests,
+        submission_sha256=plan.submission.sha256,
+        submission_digests=plan.submission.digests,
         **more,
     )
 

@@ -3,13 +3,13 @@
 import math
 
 from algoray.runner.errors import UsageError
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 
 
 def cannot_shard(plan: Plan) -> UsageError:
     shard = plan.config.shard
     return UsageError(
-        f"{plan.entry.name} does not support --shard {shard}: a submission opts in by listing "
+        f"{plan.submission.name} does not support --shard {shard}: a submission opts in by listing "
         f"{shard!r} in SHARD_MODES and using algoray.sharding (docs/submissions.md), without pmap. "
         "Use --shard none."
     )

@@ -28,12 +28,14 @@ from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
 from algoray.runner.wording import counted
-from algoray.trials import outcome, stored
+from algoray.trials import outcome
 from algoray.trials.driver import folder, lock
 from algoray.trials.driver.interrupts import Interrupted, Interrupts, caught
 from algoray.trials.driver.layout import lay_out, lay_out_again
 from algoray.trials.driver.monitor import Launcher, Monitor, View
-from algoray.trials.messages import Layout, Plan, WorkerStatus
+from algoray.trials.folder import records
+from algoray.trials.messages import Layout, WorkerStatus
+from algoray.trials.plan import Plan
 from algoray.trials.worker import attempt
 from algoray.trials.worker.context import Job
 
@@ -51,7 +53,7 @@ def run_trial(plan: Plan, connect: Connect, view: View, layout: Layout | None = 
     A sweep gives the layout, and hears the signals itself.
     """
     with lock.locked(plan.folder) as held, ExitStack() as stack:
-        plan, finished = folder.admit(plan, held.store)
+        plan, finished = folder.check_resumable(plan, held.store)
         if finished:
             view.say(f"{plan.folder} is finished already.")
             return finished
@@ -81,13 +83,13 @@ def run_job(job: Job, launcher: Launcher, layout: Layout, options: Options, view
 
 def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **more: Any) -> Result:
     """Write the result of a trial that no worker has finished, from its newest checkpoint."""
-    start = stored.carries_on(plan, store)
+    start = records.resume_record(plan, store)
     if start is None:
-        stored.begin(plan, store)
+        records.begin(plan, store)
     elif start.get("calibration"):
         plan = replace(plan, calibration=Calibration(**start["calibration"]))
     progress = checkpoints.saved_progress(store)
-    written = [] if ending else stored.evaluations(store, whole_lines=True)
+    written = [] if ending else records.evaluations(store, whole_lines=True)
     if len(written) > len(progress.evaluations):
         progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
     progress.ending, progress.preemptions = ending, start["attempts"] - 1 if start else 0
@@ -118,13 +120,13 @@ class _Supervisor:
     def say(self, text: str) -> None:
         self.view.say(text)
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         self._leader = news[-1] if news else self._leader
         if self._leader.saved_step > self._saved_step:
             self._saved_step, self._faults = self._leader.saved_step, []
         if self.interrupts.number and not self._asked.suspend and self._leader.training:
             self.say("Stopping after a checkpoint; Ctrl-C stops at once.")
-        self._asked = self.view.follow(news) | self.interrupts.control()
+        self._asked = self.view.on_status(news) | self.interrupts.control()
         return self._asked
 
     def status(self) -> liveness.Status:
@@ -154,7 +156,7 @@ class _Supervisor:
                 record_ending(self.plan, self.held.store, "scheduler")
                 raise
             except (TrialError, StorageError) as error:
-                with suppress(OSError, AlgorayError), storage.impatient():
+                with suppress(OSError, AlgorayError), storage.no_retry():
                     if result := self._finished():  # Only the workers' leaving went wrong.
                         self.say(f"Warning: after the trial had ended: {error}")
                         return result
@@ -180,8 +182,8 @@ class _Supervisor:
 
     def _finished(self) -> Result | None:
         store = self.held.store
-        result = stored.stored_result(store) if stored.carries_on(self.plan, store) else None
-        return result if stored.is_final(self.plan, result) else None
+        result = records.stored_result(store) if records.resume_record(self.plan, store) else None
+        return result if records.is_final(self.plan, result) else None
 
     def _recover(self, error: SuspendedError | WorkerLostError) -> None:
         """Make ready for another attempt, or raise why there is none."""
@@ -204,14 +206,14 @@ class _Supervisor:
             self._record_failure(failure := WorkerLostError(f"{cause}\n{lost}"))
             raise failure from None
         self.say(f"{cause} Restarting ({len(self._faults)} of {most}).")
-        self.follow([WorkerStatus(step=self._leader.saved_step, clock_s=self._leader.saved_s)])
+        self.on_status([WorkerStatus(step=self._leader.saved_step, clock_s=self._leader.saved_s)])
         nodes = self.launcher.nodes(self.plan.config)
         self.layout = lay_out_again(self.plan.config, self.layout, nodes)
 
     def _record_failure(self, error: AlgorayError) -> None:
         plan, store = self.plan, self.held.store
         # Whatever hinders this must not hide the error itself.
-        with suppress(OSError, AlgorayError), storage.impatient():
+        with suppress(OSError, AlgorayError), storage.no_retry():
             self.held.renew()
             if isinstance(error, CheckpointWriteError) and (
                 error.checkpoint not in checkpoints.finished(store)
@@ -219,5 +221,5 @@ class _Supervisor:
                 store.remove(error.checkpoint)  # A full disk then has room for the result.
             self.held.renew(new_attempt=True)
             # A trial that never began leaves the results that it was to replace.
-            if not stored.replaces(plan, store):
+            if not records.replaces(plan, store):
                 record_ending(plan, store, None, error=str(error), warnings=self._leader.warnings)

@@ -77,14 +77,14 @@ def data(
     from algoray.cluster.connection import connected
     from algoray.runner.system.machine import local_cpus
     from algoray.trials.bench import loading
-    from algoray.trials.sources import opener, settle_locations
+    from algoray.trials.sources import opener, resolve_locations
     from algoray.trials.worker.loaders import LoaderPool, in_child_processes
     from algoray.workloads.registry import find_facts
 
     _require_positive(seconds=seconds)
     if any(not 0 <= count <= _MOST_LOADERS for count in loader_workers or ()):
         raise UsageError(f"--loader-workers takes counts from 0 to {_MOST_LOADERS}.")
-    given = settle_locations(build_config(Options, options))
+    given = resolve_locations(build_config(Options, options))
     facts = find_facts(workload, given.size, given.official_faults, given.framework)
     require_modules(facts.needs, f"The workload {facts.name}")
     with output_kept_for_json(json), ExitStack() as stack:

@@ -25,8 +25,8 @@ from algoray.runner.system.files import strict_json
 from algoray.runner.system.meter import meter
 from algoray.trials import checking
 from algoray.trials.driver.layout import this_machine
-from algoray.trials.driver.plan import first_point, make_plan, read_entry, settle
-from algoray.trials.messages import Plan
+from algoray.trials.driver.planning import first_point, make_plan, read_submission, resolve_options
+from algoray.trials.plan import Plan
 from algoray.workloads.registry import base_names
 
 _OPTIONS = ("framework", "ruleset", "seed", "device", "devices_per_worker", "shard", "jax_style")
@@ -95,17 +95,20 @@ def check(
 
 
 def _plans(workloads: Sequence[str], given: dict[str, Any], space_file: Path | None) -> list[Plan]:
-    entry = read_entry(given["submission"])
+    submission = read_submission(given["submission"])
     if given["hparams"] is None and given.get("ruleset") != "self":
         # Unless these say otherwise, the ruleset and the point are those that `run` would take.
-        if not space_file and entry.bundle and given.get("ruleset") == "external":
-            space_file = next(entry.bundle.entry.parent.glob(SEARCH_SPACE), None)
+        if not space_file and submission.bundle and given.get("ruleset") == "external":
+            space_file = next(submission.bundle.entry.parent.glob(SEARCH_SPACE), None)
         given["hparams"] = space_file and first_point(space_file)
     defaults = {"seed": 0, **({} if given["hparams"] is None else {"ruleset": "external"})}
     values = {**defaults, **given, **checking.SETTINGS}
     values["in_process"] = str(given.get("workers", 1)) == "1"
     configs = [build_config(RunConfig, {**values, "workload": name}) for name in workloads]
-    return [make_plan(settle(config, entry, local=True), entry, local=False) for config in configs]
+    return [
+        make_plan(resolve_options(config, submission, local=True), submission, local=False)
+        for config in configs
+    ]
 
 
 def _on_ray(plans: Sequence[Plan]) -> Iterator[checking.Verdict]:

@@ -75,9 +75,9 @@ def prepare(
         "cache": cache,
         "cache_size": cache_size,
         "skip_undecodable": skip_undecodable or None,
-        "tokenizer": tokenizer and storage.settle(tokenizer, "--tokenizer"),
+        "tokenizer": tokenizer and storage.resolve(tokenizer, "--tokenizer"),
     }
-    location = storage.lasting(storage.settle(data_dir or default_data_dir(), "--data-dir"))
+    location = storage.lasting(storage.resolve(data_dir or default_data_dir(), "--data-dir"))
     # Only this machine is known to see the source, and Ray's head may offer it no CPUs.
     parallel: Executor = (
         side_by_side if storage.is_remote(location) else functools.partial(on_ray_data, address)
@@ -85,7 +85,7 @@ def prepare(
     prepared = catalogue.prepare_in(
         location,
         dataset,
-        source and Path(storage.settle(str(source), "--source")),
+        source and Path(storage.resolve(str(source), "--source")),
         {name: value for name, value in given.items() if value is not None},
         overwrite=overwrite,
         execute=one_by_one if in_process else parallel,
@@ -110,7 +110,7 @@ def status(*, data_dir: str | None = None, verify: Switch = False, json: Switch 
     """
     from algoray.datasets import catalogue
 
-    location = storage.as_prepared(storage.settle(data_dir or default_data_dir(), "--data-dir"))
+    location = storage.as_prepared(storage.resolve(data_dir or default_data_dir(), "--data-dir"))
     states = catalogue.survey(location, every_byte=verify)
     if json:
         print(strict_json([state._asdict() for state in states]), end="")

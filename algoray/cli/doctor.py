@@ -29,9 +29,9 @@ def doctor(*, json: Switch = False, **options: Any) -> None:
     """
     given = build_config(Options, options)
     places = {
-        "out": storage.lasting(storage.settle(given.out, "--out")),
+        "out": storage.lasting(storage.resolve(given.out, "--out")),
         "data_dir": storage.as_prepared(
-            storage.settle(given.data_dir or default_data_dir(), "--data-dir")
+            storage.resolve(given.data_dir or default_data_dir(), "--data-dir")
         ),
     }
     with connected(given.address):

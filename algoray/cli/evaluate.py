@@ -10,7 +10,7 @@ from algoray.cli.tables import print_table
 from algoray.runner.data import Split
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.system.files import strict_json
-from algoray.trials import evaluating, saved
+from algoray.trials import evaluating, saved_weights
 
 _SPLITS: dict[str, Split] = {"train": "eval_train", "validation": "validation", "test": "test"}
 
@@ -41,7 +41,7 @@ def evaluate(
         Print JSON instead of a table.
     """
     splits = [_SPLITS[name] for name in dict.fromkeys(split or ["validation"])]
-    with output_kept_for_json(json), saved.found_at(trial, step) as found:
+    with output_kept_for_json(json), saved_weights.found_at(trial, step) as found:
         checked = build_config(RunConfig, {**options, "workload": found.config.workload})
         given = {name: getattr(checked, name) for name in options}
         row = evaluating.evaluate(

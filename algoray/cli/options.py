@@ -124,5 +124,5 @@ class Notes:
     def say(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
-    def follow(self, news: Any) -> Control:
+    def on_status(self, news: Any) -> Control:
         return Control()

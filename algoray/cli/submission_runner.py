@@ -28,10 +28,10 @@ from algoray.runner.options.hyperparameters import Point
 from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
 from algoray.runner.system.machine import local_cpus, local_gpus
-from algoray.trials import stored
 from algoray.trials.driver.console import summary
 from algoray.trials.driver.folder import remove_trial
-from algoray.trials.messages import Plan
+from algoray.trials.folder import records
+from algoray.trials.plan import Plan
 from algoray.trials.sweep.folders import trial_folders
 
 _ALL_CHECKPOINTS = 1_000_000
@@ -47,7 +47,7 @@ def submission_runner(arguments: Sequence[str]) -> None:
     name = (
         flags["experiment_name"] + time.strftime("-%Y-%m-%d-%H-%M-%S") * flags["append_timestamp"]
     )
-    root = storage.lasting(storage.settle(flags["experiment_dir"], "--experiment_dir"))
+    root = storage.lasting(storage.resolve(flags["experiment_dir"], "--experiment_dir"))
     parts = *filter(None, name.split("/")), f"{flags['workload']}_{flags['framework']}"
     location = storage.join(root, *parts)
     plans = [_plan(flags, ours, location, index, point) for index, point in _points(flags)]
@@ -103,7 +103,7 @@ def _plan(
     resume = flags["resume_last_run"] and not flags["overwrite"]
     seed = secrets.randbits(31) if flags["rng_seed"] is None else flags["rng_seed"] + index
     with storage.opened(trial) as store:
-        if resume and flags["rng_seed"] is None and (start := stored.stored_start(store)):
+        if resume and flags["rng_seed"] is None and (start := records.stored_start(store)):
             seed = start["config"].seed
     kept = _ALL_CHECKPOINTS if flags["save_intermediate_checkpoints"] else 1
     values = {
@@ -156,7 +156,7 @@ def _prepare_data(plan: Plan, flags: dict[str, Any]) -> str | None:
         return config.data_dir
     sources = {corpora[0]: official}
     if flags["imagenet_v2_data_dir"] and "imagenet_v2" in corpora:
-        sources["imagenet_v2"] = Path(storage.settle(flags["imagenet_v2_data_dir"], "It"))
+        sources["imagenet_v2"] = Path(storage.resolve(flags["imagenet_v2_data_dir"], "It"))
     if all(cache_folder(official, corpus).exists() for corpus in sources):
         return config.data_dir
     data_dir = place_for_caches(official, corpora)
@@ -168,7 +168,7 @@ def _prepare_data(plan: Plan, flags: dict[str, Any]) -> str | None:
         if not cache_folder(data_dir, corpus).exists():
             print(f"Preparing {corpus} from {source} once, in {data_dir}.", file=sys.stderr)
             own = corpus == "librispeech" and vocabulary
-            options = {"tokenizer": storage.settle(vocabulary, "It")} if own else {}
+            options = {"tokenizer": storage.resolve(vocabulary, "It")} if own else {}
             catalogue.prepare_in(
                 str(data_dir), corpus, source, options, overwrite=False, execute=execute
             )

@@ -17,9 +17,10 @@ from algoray.runner.system.files import require_writable
 from algoray.trials.bench import steps
 from algoray.trials.driver.layout import lay_out
 from algoray.trials.driver.monitor import View
-from algoray.trials.driver.plan import read_entry
+from algoray.trials.driver.planning import read_submission
 from algoray.trials.in_process import InProcess
-from algoray.trials.messages import Layout, Plan
+from algoray.trials.messages import Layout
+from algoray.trials.plan import Plan
 from algoray.trials.run import run_job
 from algoray.trials.sweep.planning import expand_workloads
 from algoray.trials.worker.context import Job
@@ -30,7 +31,9 @@ def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: 
     """Return a plan for each workload and framework; `both` refuses to go on with only one."""
     given = build_config(Options, options)
     wanted = (
-        [given.framework] if given.framework else read_entry(given.submission).traits.frameworks
+        [given.framework]
+        if given.framework
+        else read_submission(given.submission).traits.frameworks
     )
     if both and len(wanted) < 2:
         raise UsageError("--check compares two frameworks. Leave out --framework and --submission.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from algoray.cluster.connection import connected, is_local
-from algoray.compat.siblings import requirements
+from algoray.compat.code.import_resolver import requirements
 from algoray.runner.errors import AlgorayError, UsageError
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.records.result import Result
@@ -15,9 +15,9 @@ from algoray.trials.driver import console
 from algoray.trials.driver.folder import next_free
 from algoray.trials.driver.layout import Node, lay_out, this_machine
 from algoray.trials.driver.monitor import Launcher
-from algoray.trials.driver.plan import find_entry, make_plan, settle
+from algoray.trials.driver.planning import find_submission, make_plan, resolve_options
 from algoray.trials.in_process import InProcess
-from algoray.trials.messages import Entry, Plan
+from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.run import run_trial
 from algoray.trials.sources import open_source
 
@@ -29,10 +29,10 @@ def trains_here(options: Options) -> bool:
     return options.in_process or is_local(options.address)
 
 
-def to_install(options: Options, entry: Entry) -> list[str]:
+def to_install(options: Options, submission: SubmissionSource) -> list[str]:
     if not options.install_requirements:
         return []
-    if not (lines := requirements(entry.bundle.entry.parent) if entry.bundle else []):
+    if not (lines := requirements(submission.bundle.entry.parent) if submission.bundle else []):
         raise UsageError(
             f"--install-requirements finds no requirements.txt beside {options.submission}. "
             "Add one, or leave the flag out."
@@ -67,8 +67,8 @@ def check_here(plan: Plan) -> None:
 
 
 def plan_trial(config: RunConfig) -> Plan:
-    entry, local = find_entry(config), trains_here(config)
-    return make_plan(settle(config, entry, local=local), entry, local=local)
+    submission, local = find_submission(config), trains_here(config)
+    return make_plan(resolve_options(config, submission, local=local), submission, local=local)
 
 
 def run_config(config: RunConfig, *, quiet: bool = False) -> Result:
@@ -93,11 +93,11 @@ def _connect(plan: Plan, store: storage.Store) -> Iterator[Launcher]:
     check_here(plan)
     try:
         with launcher_for(
-            plan.config, to_install(plan.config, plan.entry), store.path / LOG
+            plan.config, to_install(plan.config, plan.submission), store.path / LOG
         ) as launcher:
             yield launcher
     finally:
-        with suppress(OSError, AlgorayError), storage.impatient():
+        with suppress(OSError, AlgorayError), storage.no_retry():
             store.push(LOG)
 
 
@@ -107,4 +107,4 @@ def trainable_of(config: RunConfig) -> Callable[[dict[str, Any]], Any]:
     if config.in_process or config.address:
         raise UsageError("A trainable runs on its Tuner's Ray. Leave in_process and address out.")
     template = plan_trial(config)
-    return make_trainable(template, to_install(config, template.entry))
+    return make_trainable(template, to_install(config, template.submission))

@@ -19,13 +19,14 @@ from algoray.trials.driver import interrupts
 from algoray.trials.driver.console import live_display
 from algoray.trials.driver.layout import Node, choose_layout, lay_out, side_by_side
 from algoray.trials.driver.monitor import Launcher
-from algoray.trials.driver.plan import find_entry, settle
-from algoray.trials.messages import Layout, Plan
+from algoray.trials.driver.planning import find_submission, resolve_options
+from algoray.trials.messages import Layout
+from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep, SweepConsole
 from algoray.trials.sweep.folders import WorkloadFolders, was_swept
 from algoray.trials.sweep.objective import Objective
-from algoray.trials.sweep.planning import Design, design
+from algoray.trials.sweep.planning import SweepPlan, plan_sweep
 from algoray.trials.sweep.scheduler import Search, SweepScheduler
 from algoray.trials.sweep.summary import SweepResult, summarise
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
@@ -49,33 +50,37 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
 
 
-def _designs(configs: Sequence[SweepConfig]) -> list[Design]:
-    entries = [find_entry(config) for config in configs]
+def _plan_sweeps(configs: Sequence[SweepConfig]) -> list[SweepPlan]:
+    entries = [find_submission(config) for config in configs]
     local = trains_here(configs[0]) and not configs[0].dry_run
     # A built-in algorithm runs in either framework, and takes that of the others.
     own = [
-        settle(c, e, local=local).framework
+        resolve_options(c, e, local=local).framework
         for c, e in zip(configs, entries, strict=True)
         if e.bundle or e.optimizer
     ]
     alike: dict[str, Any] = {"framework": own[0]} if own else {}
-    designs = [
-        design(settle(config.model_copy(update=alike), entry, local=local), entry, local=local)
-        for config, entry in zip(configs, entries, strict=True)
+    sweeps = [
+        plan_sweep(
+            resolve_options(config.model_copy(update=alike), submission, local=local),
+            submission,
+            local=local,
+        )
+        for config, submission in zip(configs, entries, strict=True)
     ]
-    if len({each.name for each in designs}) < len(designs):
+    if len({each.name for each in sweeps}) < len(sweeps):
         raise UsageError(
-            f"Two submissions would share a folder: {', '.join(each.name for each in designs)}. "
+            f"Two submissions would share a folder: {', '.join(each.name for each in sweeps)}. "
             "Leave --name out, rename one, or sweep them one at a time."
         )
-    return designs
+    return sweeps
 
 
 def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepResult:
-    began, designs = time.monotonic(), _designs(configs)
-    config, search = designs[0].config, _search(designs[0].config)
+    began, sweeps = time.monotonic(), _plan_sweeps(configs)
+    config, search = sweeps[0].config, _search(sweeps[0].config)
     groups = {
-        f"{d.name}/{w}" if len(designs) > 1 else w: (d, w) for d in designs for w in d.workloads
+        f"{d.name}/{w}" if len(sweeps) > 1 else w: (d, w) for d in sweeps for w in d.workloads
     }
     if config.dry_run:
         trials = [
@@ -100,9 +105,9 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             check_here(plan)
         packages = [
             line
-            for each in designs
-            if each.entry.bundle
-            for line in to_install(each.config, each.entry)
+            for each in sweeps
+            if each.submission.bundle
+            for line in to_install(each.config, each.submission)
         ]
         launcher = stack.enter_context(launcher_for(config, packages, folders[0].store.path / LOG))
         left = sum(not trial.result for trial in trials)
@@ -132,8 +137,8 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             from algoray.cluster.tuning import tune_all
 
             # No other sweep under this root has the name at the same time.
-            digest = hashlib.sha256(f"{[(d.name, d.workloads) for d in designs]}".encode())
-            name = f"{designs[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
+            digest = hashlib.sha256(f"{[(d.name, d.workloads) for d in sweeps]}".encode())
+            name = f"{sweeps[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
             tune_all(scheduler, name, layout, packages)
     if signals.number:
         raise interrupts.Interrupted(signals.number)

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from algoray.algorithms.registry import built_in
 from algoray.algorithms.splitting import micro_batch_count
-from algoray.runner.data import Share, each_array, for_device
+from algoray.runner.data import BatchShard, each_array, for_device
 from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.system.patches import patched
 from algoray.trainers import torch_mesh
@@ -110,8 +110,10 @@ def measure(name: str, device: torch.device, cards: int) -> dict[str, float]:
     rows, eval_rows = facts.batch_size // cards, facts.eval_batch_size // OFFICIAL_GPUS
     workload.micro_batches = micro_batch_count("auto", facts, rows, print)
     # A few rows give the shapes, except where the batch is one packed graph.
-    few = Share(OFFICIAL_GPUS)
-    shares = (few, few) if facts.divisible else (Share(rows), replace(few, batch_size=eval_rows))
+    few = BatchShard(OFFICIAL_GPUS)
+    shares = (
+        (few, few) if facts.divisible else (BatchShard(rows), replace(few, batch_size=eval_rows))
+    )
     samples = (
         source.train_batch(0, 0, shares[0]),
         next(source.eval_batches("validation", 0, shares[1])),

@@ -15,7 +15,7 @@ import numpy as np
 from algoray.algorithms.jax_step import Step
 from algoray.algorithms.nadamw.definition import ALGORITHM
 from algoray.algorithms.nadamw.jax_rule import Rule
-from algoray.runner.data import Share, for_device
+from algoray.runner.data import BatchShard, for_device
 from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.trainers import jax_mesh
 from algoray.workloads.registry import build_workload, find_facts
@@ -36,7 +36,7 @@ def measure(name: str, micro_batches: int) -> dict[str, Any]:
     workload = build_workload(find_facts(name), "jax")
     workload.micro_batches = micro_batches
     facts, whole, by_batch = workload.facts, jax_mesh.replicated(), jax_mesh.by_batch()
-    few = Share(OFFICIAL_GPUS if facts.divisible else facts.batch_size, 0, 1, OFFICIAL_GPUS)
+    few = BatchShard(OFFICIAL_GPUS if facts.divisible else facts.batch_size, 0, 1, OFFICIAL_GPUS)
     sample = for_device(facts.dataset.synthetic().train_batch(0, 0, few))
     times = facts.batch_size // few.size
     raw = {

@@ -13,7 +13,7 @@ from algoray.datasets import order
 from algoray.datasets.cache import Cache, Column, Entry, to_table
 from algoray.datasets.criteo import lines
 from algoray.datasets.criteo.preparing import CORPUS
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 
 # A shard's number of rows, and the function that opens it.
 _Shard: TypeAlias = tuple[int, Callable[[], Column]]
@@ -63,27 +63,27 @@ class _Clicks(Source):
             rows = min(rows, self._limits.eval_train_rows)
         return rows if split == "train" else min(rows, self._limits.eval_limit or rows)
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         pieces = self._splits["train"]
         # An epoch's last partial batch is dropped, unless it is the only one.
-        used = pieces.rows // share.batch_size * share.batch_size or pieces.rows
-        epoch, start = divmod(index * share.batch_size + share.rows.start, used)
+        used = pieces.rows // shard.batch_size * shard.batch_size or pieces.rows
+        epoch, start = divmod(index * shard.batch_size + shard.rows.start, used)
         parts: list[NDArray[Any]] = []
-        left = share.size
+        left = shard.size
         while left:
             count = min(left, used - start)
             parts += pieces.read(start, start + count, (seed, epoch))
             epoch, start, left = epoch + 1, 0, left - count
-        return lines.unpack(parts, share.size)
+        return lines.unpack(parts, shard.size)
 
-    def eval_batches(self, split: Split, seed: int, share: Share) -> Iterator[Batch]:
+    def eval_batches(self, split: Split, seed: int, shard: BatchShard) -> Iterator[Batch]:
         total = self.examples(split)
         shuffle = (seed, _EVAL_EPOCH) if split == "eval_train" else None
-        for first in range(0, total, share.batch_size):
-            start = first + share.rows.start
-            stop = min(start + share.size, total)
-            batch = lines.unpack(list(self._splits[split].read(start, stop, shuffle)), share.size)
-            yield {**batch, "weights": (np.arange(share.size) < stop - start).astype(np.float32)}
+        for first in range(0, total, shard.batch_size):
+            start = first + shard.rows.start
+            stop = min(start + shard.size, total)
+            batch = lines.unpack(list(self._splits[split].read(start, stop, shuffle)), shard.size)
+            yield {**batch, "weights": (np.arange(shard.size) < stop - start).astype(np.float32)}
 
 
 def _stored(cache: Cache, entry: Entry) -> Column:

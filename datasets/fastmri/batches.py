@@ -14,7 +14,7 @@ from algoray.datasets.cache import Cache, Column
 from algoray.datasets.fastmri import kspace
 from algoray.datasets.fastmri.preparing import CORPUS
 from algoray.datasets.rows import RowSource
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 
 EVAL_TRAIN = 3_584
 _BUFFER_BATCHES, _EVAL_BUFFER = 16, 4_096
@@ -58,9 +58,9 @@ class _Slices(RowSource):
 
         return _batch([make(position) for position in positions.tolist()], self._side)
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        shuffle = functools.partial(order.buffered, buffer=_BUFFER_BATCHES * share.batch_size)
-        positions = order.batch_positions(seed, index, share, self.examples("train"), shuffle)
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
+        shuffle = functools.partial(order.buffered, buffer=_BUFFER_BATCHES * shard.batch_size)
+        positions = order.batch_positions(seed, index, shard, self.examples("train"), shuffle)
         return self.read("train", positions, seed)
 
     def eval_positions(self, split: Split, seed: int) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from algoray.datasets.cache import Cache, Column
 from algoray.datasets.finewebedu.preparing import CORPUS, EVALUATED, LENGTH, document_lengths
 from algoray.datasets.finewebedu.text import VOCABULARY
 from algoray.datasets.rows import RowSource
-from algoray.runner.data import Batch, Share, Source, Split
+from algoray.runner.data import Batch, BatchShard, Source, Split
 
 _SPLITS: tuple[Split, ...] = ("train", "validation")
 _SHUFFLE = functools.partial(order.buffered, buffer=1_000)
@@ -64,8 +64,8 @@ class _Sequences(RowSource):
         weights_BT = np.ones(inputs_BT.shape, np.float32)
         return {"inputs": inputs_BT, "targets": targets_BT, "weights": weights_BT}
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        positions = order.batch_positions(seed, index, share, self.examples("train"), _SHUFFLE)
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
+        positions = order.batch_positions(seed, index, shard, self.examples("train"), _SHUFFLE)
         return {**self.read("train", positions), "weights": None}
 
     def eval_positions(self, split: Split, seed: int) -> NDArray[np.int64]:

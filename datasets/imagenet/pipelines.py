@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from algoray.datasets import order
 from algoray.datasets.imagenet import geometry, randaugment, resizing, tensorflow_augment
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.facts import OFFICIAL_GPUS
 
 # `shared` serves both frameworks under `--official-faults fix`.
@@ -20,8 +20,8 @@ Pixels: TypeAlias = NDArray[Any]
 
 @dataclass(frozen=True)
 class Pipeline:
-    # From the seed, the batch's number, the share and the split's size to the examples.
-    positions: Callable[[int, int, Share, int], NDArray[np.int64]]
+    # From the seed, the batch's number, the shard and the split's size to the examples.
+    positions: Callable[[int, int, BatchShard, int], NDArray[np.int64]]
     boxes: Callable[[NDArray[Any], NDArray[Any], NDArray[Any]], list[geometry.Box]]
     resize: Callable[[Pixels, int], Pixels]
     # From a whole image to its evaluation crop, with this side.
@@ -33,9 +33,9 @@ class Pipeline:
     mixup_groups: int = 1
 
 
-def _through_buffer(seed: int, index: int, share: Share, size: int) -> NDArray[np.int64]:
-    shuffle = functools.partial(order.buffered, buffer=16 * share.batch_size)
-    return order.batch_positions(seed, index, share, size, shuffle)
+def _through_buffer(seed: int, index: int, shard: BatchShard, size: int) -> NDArray[np.int64]:
+    shuffle = functools.partial(order.buffered, buffer=16 * shard.batch_size)
+    return order.batch_positions(seed, index, shard, size, shuffle)
 
 
 def _torchvision_crop(pixels: Pixels, side: int) -> Pixels:

@@ -28,7 +28,7 @@ from algoray.datasets.imagenet.store import (
     StoredImages,
 )
 from algoray.datasets.rows import RowSource
-from algoray.runner.data import Batch, Share, Source, Split
+from algoray.runner.data import Batch, BatchShard, Source, Split
 
 MIXUP_ALPHA = 0.2
 # Evaluation crops that no cache holds are kept only while so much of the machine's memory is free.
@@ -103,27 +103,27 @@ class ImageSource(RowSource):
         sample.fingerprint = self.fingerprint
         return sample
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         size = self.examples("train")
-        everyones = self._pipeline.positions(seed, index, Share(share.batch_size), size)
+        everyones = self._pipeline.positions(seed, index, BatchShard(shard.batch_size), size)
         rng = order.batch_generator(seed, index)
-        draws = rng.random((share.batch_size, BOX_DRAWS + 1 + AUGMENT_DRAWS))
-        batch = self._augmented(everyones[share.rows], draws[share.rows])
+        draws = rng.random((shard.batch_size, BOX_DRAWS + 1 + AUGMENT_DRAWS))
+        batch = self._augmented(everyones[shard.rows], draws[shard.rows])
         if not self._recipe.randaugment_and_mixup:
             return batch
-        rows = self._mixup_partners(share)
-        mix = np.full(share.size, rng.beta(MIXUP_ALPHA, MIXUP_ALPHA), np.float32)
+        rows = self._mixup_partners(shard)
+        mix = np.full(shard.size, rng.beta(MIXUP_ALPHA, MIXUP_ALPHA), np.float32)
         return {**batch, "mix": mix, "before": self._augmented(everyones[rows], draws[rows])}
 
-    def _mixup_partners(self, share: Share) -> NDArray[np.int64]:
-        """Return the partner of the first example in each of the share's equal runs.
+    def _mixup_partners(self, shard: BatchShard) -> NDArray[np.int64]:
+        """Return the partner of the first example in each of the shard's equal runs.
 
         Each example mixes with the one before it, cyclically within its group. No run crosses a
         group or a device, so with these partners at hand no device must ask another.
         """
-        group = share.batch_size // math.gcd(share.batch_size, self._pipeline.mixup_groups)
-        run = math.gcd(group, share.size // share.devices_per_worker)
-        firsts = np.arange(share.rows.start, share.rows.stop, run)
+        group = shard.batch_size // math.gcd(shard.batch_size, self._pipeline.mixup_groups)
+        run = math.gcd(group, shard.size // shard.devices_per_worker)
+        firsts = np.arange(shard.rows.start, shard.rows.stop, run)
         return np.where(firsts % group, firsts - 1, firsts + group - 1)
 
     def _augmented(self, positions: NDArray[np.int64], draws: NDArray[np.float64]) -> Batch:

@@ -14,7 +14,7 @@ from algoray.datasets.librispeech.preparing import CORPUS, TOKENS
 from algoray.datasets.librispeech.utterances import RATE_HZ, SAMPLES
 from algoray.datasets.ragged import Ragged, to_lists
 from algoray.datasets.rows import RowSource
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 
 EVAL_TRAIN = 5_376
 _GENERATED_UTTERANCES: dict[Split, int] = {"train": 256, "validation": 37, "test": 21}
@@ -51,11 +51,11 @@ class SpeechSource(RowSource):
             batch[f"{key}_length"] = column.lengths[positions]
         return batch
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         size = self.examples("train")
-        batch = self.read("train", order.whole_batch_positions(seed, index, share, size))
+        batch = self.read("train", order.whole_batch_positions(seed, index, shard, size))
         # The disk fetches the next batch while this one is trained on.
-        following = order.whole_batch_positions(seed, index + 1, share, size)
+        following = order.whole_batch_positions(seed, index + 1, shard, size)
         self._columns["train"]["audio"].read_ahead(following)
         return batch
 

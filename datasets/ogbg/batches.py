@@ -13,7 +13,7 @@ from algoray.datasets.cache import Cache
 from algoray.datasets.ogbg.molecules import ATOM_CODES, BOND_CODES, TASKS, UNKNOWN, Molecules, runs
 from algoray.datasets.ogbg.packs import PackedStream, Room, lay_out
 from algoray.datasets.ogbg.preparing import CORPUS
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 from algoray.runner.facts import OFFICIAL_GPUS
 
 EVAL_TRAIN, EVAL_BATCH = 43_793, 32_768
@@ -60,11 +60,11 @@ class _Graphs(Source):
 
         return PackedStream(molecules, quarter if joined > 1 else room, read), joined, room
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
-        stream, joined, room = self._training(seed, share.batch_size, share.devices)
-        first, packs = share.rank * share.devices_per_worker, []
-        for device in range(first, first + share.devices_per_worker):
-            number = (index * share.devices + device) * joined
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
+        stream, joined, room = self._training(seed, shard.batch_size, shard.devices)
+        first, packs = shard.rank * shard.devices_per_worker, []
+        for device in range(first, first + shard.devices_per_worker):
+            number = (index * shard.devices + device) * joined
             chosen = np.concatenate([stream.pack(number + i) for i in range(joined)])
             packs.append(self._load("train")[0].take(chosen))
         return lay_out(packs, room, first)
@@ -75,7 +75,7 @@ class _Graphs(Source):
         cuts = room.cut(molecules, ordered)
         return cuts[OFFICIAL_GPUS] if len(cuts) > OFFICIAL_GPUS else len(ordered)
 
-    def eval_batches(self, split: Split, seed: int, share: Share) -> Iterator[Batch]:
+    def eval_batches(self, split: Split, seed: int, shard: BatchShard) -> Iterator[Batch]:
         molecules, ordered = self._load("train" if split == "eval_train" else split)
         if split == "eval_train":
             ordered = ordered[order.subset(seed, self.examples(split), len(ordered))]
@@ -85,12 +85,12 @@ class _Graphs(Source):
             scored = self._officially_scored(molecules, ordered)
         # One room for all splits, so that evaluation compiles once.
         splits = (self._load(name)[0] for name in STORED_SPLITS if self.examples(name))
-        room = Room.official(share.batch_size // share.devices).widened(*splits)
+        room = Room.official(shard.batch_size // shard.devices).widened(*splits)
         cuts = room.cut(molecules, ordered)
-        places = np.split(np.arange(len(ordered)), cuts[1:] + [len(ordered)] * share.devices)
-        first = share.rank * share.devices_per_worker
-        for start in range(0, len(cuts), share.devices):
-            own = places[start + first :][: share.devices_per_worker]
+        places = np.split(np.arange(len(ordered)), cuts[1:] + [len(ordered)] * shard.devices)
+        first = shard.rank * shard.devices_per_worker
+        for start in range(0, len(cuts), shard.devices):
+            own = places[start + first :][: shard.devices_per_worker]
             batch = lay_out([molecules.take(ordered[pack]) for pack in own], room, first)
             counts = np.array([(pack < scored).sum() for pack in own])
             official = np.arange(room.graphs + 1) < counts[:, None]

@@ -16,7 +16,7 @@ from algoray.datasets.ragged import Ragged
 from algoray.datasets.rows import RowSource
 from algoray.datasets.wmt import packing
 from algoray.datasets.wmt.preparing import CORPUS, LENGTH, VOCABULARY, side_columns
-from algoray.runner.data import STORED_SPLITS, Batch, Share, Source, Split
+from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 from algoray.runner.errors import UsageError
 
 EVAL_TRAIN = 3_072
@@ -70,11 +70,11 @@ class PairSource(RowSource):
             ids if size == VOCABULARY else np.where(ids < size, ids, first + ids % (size - first))
         )
 
-    def train_batch(self, seed: int, index: int, share: Share) -> Batch:
+    def train_batch(self, seed: int, index: int, shard: BatchShard) -> Batch:
         train = self._splits["train"]
         batch: Batch = {}
-        start = index * share.batch_size + share.rows.start
-        pairs, bounds = self._stream(seed).rows(start, share.size)
+        start = index * shard.batch_size + shard.rows.start
+        pairs, bounds = self._stream(seed).rows(start, shard.size)
         for key, known in zip(SIDES, train.known_2N, strict=True):
             sentences = train.sides[key].rows(train.stored[pairs])
             ids, at, segments = packing.lay_out(sentences, known[pairs], bounds, self._shape.length)

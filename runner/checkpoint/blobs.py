@@ -45,7 +45,7 @@ class BlobWriter:
 
     def finish(self) -> Index:
         """Write what the leader lacks, and return where every rank's arrays lie."""
-        written = self._peers.decide(lambda: set(self._index))
+        written = self._peers.broadcast(lambda: set(self._index))
         for digest, fetch in self._later.items():
             if digest not in written:
                 self._write(digest, raw_bytes(fetch()))

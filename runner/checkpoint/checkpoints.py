@@ -144,7 +144,7 @@ class Checkpoints:
         self.wait()
         name, store, peers = f"checkpoint_{progress.step}", self.store, self.peers
         with self._writing(name):
-            peers.decide(lambda: self._make_empty(name))
+            peers.broadcast(lambda: self._make_empty(name))
             (store.path / name).mkdir(exist_ok=True)
             contents = self._write_state(store.path / name, state)
             counters = {key: value for key, value in vars(progress).items() if key != "evaluations"}
@@ -264,7 +264,7 @@ class Checkpoints:
 
         `release` then gives the fresh state, to which nothing else may refer any longer.
         """
-        name, progress, warnings = self.peers.decide(self._choose)
+        name, progress, warnings = self.peers.broadcast(self._choose)
         for warning in warnings:
             self.warn(warning)
         if name is None:
@@ -294,7 +294,7 @@ class Checkpoints:
         self._warn_of(name for rank in contents["ranks"] for name in rank.get("unsaved", ()))
         self._pages = contents.get("older_evaluations", [])
         self.store.forget(name)
-        self.peers.decide(lambda: self._discard_after(name))
+        self.peers.broadcast(lambda: self._discard_after(name))
         return state, progress
 
     def _choose(self) -> tuple[str | None, Progress, list[str]]:

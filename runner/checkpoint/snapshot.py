@@ -24,7 +24,7 @@ import numpy as np
 from algoray.runner.checkpoint.blobs import Fetch
 from algoray.runner.errors import TrialError, UsageError
 
-# Submissions are loaded below this name; see `compat/siblings.py`.
+# Submissions are loaded below this name; see `compat/code/importing.py`.
 SUBMISSION_PACKAGE = "algoray_submission"
 PROTOCOL = 5
 

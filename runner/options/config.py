@@ -51,7 +51,12 @@ def _path_as_text(value: Any) -> Any:
 _Number = BeforeValidator(_no_switch)
 Count = Annotated[int, _Number, Field(ge=1)]
 Natural = Annotated[int, _Number, Field(ge=0)]
-Seconds = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
+_Positive = Annotated[float, _Number, Field(gt=0, allow_inf_nan=False)]
+Seconds = _Positive
+Hours = _Positive
+TimeScale = _Positive
+GpuFraction = Annotated[_Positive, Field(ge=0.01, le=1)]
+Margin = Annotated[_Positive, Field(ge=1)]
 Seed = Annotated[int, _Number, Field(ge=-(2**63), lt=2**63)]
 Duration = Annotated[Seconds, BeforeValidator(duration_s)]
 Finite = Annotated[float, _Number, Field(allow_inf_nan=False)]
@@ -85,7 +90,7 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """Nodes for each trial. Default: as few as it fits on."""
     gpus_per_node: Count | None = None
     """GPUs that a trial takes on each of its nodes."""
-    gpus_per_trial: Annotated[Seconds, Field(ge=0.01, le=1)] | None = None
+    gpus_per_trial: GpuFraction | None = None
     """A share of one GPU, such as 0.25, for small trials whose seconds do not matter."""
     accelerator: str | None = None
     """Only nodes with this kind of GPU, as Ray names it: `A100`."""
@@ -156,7 +161,7 @@ class Options(Placement, frozen=True):
     """Seconds on the clock between evaluations. Default: the workload's."""
     eval_every_steps: Count | None = None
     """Evaluate at multiples of this step instead, so that runs repeat exactly."""
-    time_scale: Seconds | Literal["auto"] | None = None
+    time_scale: TimeScale | Literal["auto"] | None = None
     """Run in benchmark seconds: a real second counts as this many, or as calibrated (`auto`)."""
     step_hint: Count | None = None
     """The steps over which schedules run, and the default of --max-steps."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import pydantic
 
 from algoray.runner.system.files import strict_json
-from algoray.runner.system.storage import Store, impatient
+from algoray.runner.system.storage import Store, no_retry
 
 FORMAT_VERSION = 1
 STATUS = ".status.json"
@@ -49,11 +49,11 @@ def published(store: Store, status: Callable[[], Status]) -> Iterator[None]:
 
     def publish() -> None:
         while True:
-            with suppress(OSError), impatient():
+            with suppress(OSError), no_retry():
                 store.write(STATUS, strict_json(status().model_dump()))
             if ended.wait(_EVERY_S):
                 break
-        with suppress(OSError), impatient():
+        with suppress(OSError), no_retry():
             store.remove(STATUS)
 
     publisher = threading.Thread(target=publish, daemon=True)

@@ -18,7 +18,7 @@ _USES = ("link", "pulse")
 
 
 @dataclass(frozen=True)
-class Invitation:
+class RendezvousAddress:
     """What a rank needs to reach rank 0."""
 
     host: str
@@ -32,9 +32,9 @@ class Rendezvous:
     def __init__(self, host: str) -> None:
         secret = secrets.token_bytes(32)
         self._listener = Listener((host, 0), backlog=128, authkey=secret)
-        self.invitation = Invitation(host, int(self._listener.address[1]), secret)
+        self.address = RendezvousAddress(host, int(self._listener.address[1]), secret)
 
-    def admit(self, workers: int) -> "Peers":
+    def accept(self, workers: int) -> "Peers":
         links: dict[tuple[str, int], Connection] = {}
         with self._listener:
             while len(links) < 2 * (workers - 1):
@@ -64,11 +64,11 @@ class Peers:
         _set_option(links, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
-    def join(cls, invitation: Invitation, rank: int, workers: int) -> "Peers":
+    def join(cls, address: RendezvousAddress, rank: int, workers: int) -> "Peers":
         links = []
         with _reaching_others():
             for use in _USES:
-                links.append(Client((invitation.host, invitation.port), authkey=invitation.secret))
+                links.append(Client((address.host, address.port), authkey=address.secret))
                 links[-1].send((use, rank))
         return cls(rank, workers, links[:1], links[1:])
 
@@ -121,9 +121,13 @@ class Peers:
         answer: Value = self.collect()[0]
         return answer
 
-    def decide(self, decision: Callable[[], Value]) -> Value:
+    def broadcast(self, compute: Callable[[], Value]) -> Value:
         """Wait for all ranks, then return to each the result of the leader's call."""
-        return self.merge(None, lambda _: decision())
+        return self.merge(None, lambda _: compute())
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.broadcast(lambda: None)
 
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in rank order."""

@@ -38,7 +38,7 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
-def settle(location: str, flag: str) -> str:
+def resolve(location: str, flag: str) -> str:
     """Return a path that means the same in any working folder, or the checked URI."""
     url = urllib.parse.urlsplit(location)
     if is_remote(location) and url.scheme != "file":
@@ -130,19 +130,19 @@ class Store:
         """Drop a local copy, and keep what is stored."""
 
 
-_impatient: ContextVar[bool] = ContextVar("impatient", default=False)
+_no_retry: ContextVar[bool] = ContextVar("no_retry", default=False)
 # The buckets that have answered this process.
 _reached: set[str] = set()
 
 
 @contextmanager
-def impatient() -> Iterator[None]:
+def no_retry() -> Iterator[None]:
     """Have this thread's calls to a bucket raise `OSError` at once, not wait out an outage."""
-    token = _impatient.set(True)
+    token = _no_retry.set(True)
     try:
         yield
     finally:
-        _impatient.reset(token)
+        _no_retry.reset(token)
 
 
 def _through_outages(
@@ -159,7 +159,7 @@ def _through_outages(
             except OSError as error:
                 # An address that has never answered is more likely to be mistyped than down.
                 silent = _SILENT.search(str(error)) and bucket.server in _reached
-                if _impatient.get() or not (silent or _BUSY.search(str(error))):
+                if _no_retry.get() or not (silent or _BUSY.search(str(error))):
                     raise
                 if time.monotonic() - start > OUTAGE_S:
                     raise WorkerLostError(

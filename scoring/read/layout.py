@@ -177,7 +177,7 @@ def local_root(location: str | os.PathLike[str], only: Collection[str] = RECORDS
     if not storage.is_remote(location):
         yield Path(location).expanduser()
         return
-    with storage.opened(storage.settle(location, "ROOT")) as store:
+    with storage.opened(storage.resolve(location, "ROOT")) as store:
         try:
             store.pull("", only=only)
         except OSError as error:

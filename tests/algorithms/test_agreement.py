@@ -7,7 +7,7 @@ import torch
 
 import algoray
 from algoray.algorithms.registry import built_in, names
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from tests.launch import steps, train
 
 
@@ -17,7 +17,7 @@ def five_steps(name, workload, framework, params, place):
     point = types.SimpleNamespace(warmup_factor=0.0)
     state = functions.init_optimizer_state(workload, params, None, point, None)
     for step in range(5):
-        batch = source.train_batch(0, step, Share(256))
+        batch = source.train_batch(0, step, BatchShard(256))
         # Official pixels reach 827, where training is chaotic and magnifies any rounding.
         batch = workload.finish_batch(place({**batch, "inputs": batch["inputs"] / 255}))
         state, params, _ = functions.update_params(

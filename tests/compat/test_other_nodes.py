@@ -72,7 +72,7 @@ def test_a_restart_away_from_the_project_goes_on_with_the_files_written(tmp_path
             if root.exists():
                 root.rename(tmp_path / "elsewhere")
 
-        def follow(self, news):
+        def on_status(self, news):
             return Control()
 
     options = {"submission": "entries/mine", "eval_every_steps": 2, "max_restarts": 1, **steps(4)}

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 
 import algoray
-from algoray.compat.bundle import gather
-from algoray.compat.loading import module_of
+from algoray.compat.code.bundle import gather
+from algoray.compat.code.loading import module_of
+from algoray.compat.code.project import Project
+from algoray.compat.code.traits import read_traits
 from algoray.compat.official_workloads import official_names_of_workloads
-from algoray.compat.project import Project
-from algoray.compat.released_hash import released_sha256
-from algoray.compat.traits import read_traits
 from algoray.runner.errors import TrialError, UsageError
 from algoray.workloads.registry import all_facts
 from tests.launch import interrupted, steps
@@ -111,7 +110,7 @@ def test_a_file_that_is_replaced_in_one_move_is_not_data(line, root):
 
 
 def test_a_named_data_folder_leaves_room_for_the_submissions_own_files(root, monkeypatch):
-    monkeypatch.setattr("algoray.compat.bundle.SPARE_FILES", 2)
+    monkeypatch.setattr("algoray.compat.code.bundle.SPARE_FILES", 2)
     write(root, {ENTRY: "KEY = 'data'", "entries/mine/wmt.yaml": "", "data/a": "", "data/b": ""})
     assert root / "entries/mine/wmt.yaml" in gather(Path(ENTRY)).spare
 
@@ -226,22 +225,6 @@ def test_files_and_log_lines_are_kept_and_only_a_change_of_meaning_is_refused(bu
     write(trial, {"submission_code/tools/rates.py": "RATE = 3"})
     with pytest.raises(UsageError, match="has been edited or deleted"):
         run(stored_code=True)
-
-
-def test_a_trial_without_a_stored_copy_resumes_by_the_released_hash(root):
-    added = "import helper\nfrom tools import rates\nPath(__file__).with_name('table.txt')"
-    path = submission(root / "entries/mine", "idle", added, "submission.py")
-    write(root, {"entries/mine/helper.py": "", "entries/mine/table.txt": "1", "tools/rates.py": ""})
-    # Version 0.1 hashed the two files beside the entry, and not `tools`.
-    old = gather(path)
-    old.code.pop(root / "tools/rates.py")
-    assert released_sha256(gather(path)) == old.sha256 != gather(path).sha256
-    first = run()
-    interrupted(first, after_step=1)
-    (Path(first.folder) / "submission_code.json").unlink()
-    config = Path(first.folder) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"submission": old.sha256}))
-    assert run(resume=True).preemption_count == 1
 
 
 def test_an_optimizer_resumes_from_its_copy_and_only_as_the_same_class(root):

@@ -7,7 +7,7 @@ import pytest
 from algoray.datasets import order
 from algoray.datasets.cifar import CORPUS, Cifar10
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.datasets.imagenet_files import encoded, tar, write, write_tfds
 from tests.shared_files import shared
@@ -70,7 +70,7 @@ def test_the_publishers_two_archives_hold_the_same(tmp_path):
 def test_a_training_image_is_padded_with_black_shifted_and_mirrored(tmp_path):
     prepare(CORPUS, tmp_path / "data", write(tmp_path / "source", BINARY))
     source, seen = Cifar10().open(tmp_path / "data"), []
-    batch, positions = source.train_batch(1, 2, Share(200)), order.stream(1, 400, 200, 45)
+    batch, positions = source.train_batch(1, 2, BatchShard(200)), order.stream(1, 400, 200, 45)
     assert np.array_equal(batch["targets"], LABELS[positions])
     for crop, image in zip(batch["inputs"], IMAGES[positions], strict=True):
         padded = np.pad(image, ((4, 4), (4, 4), (0, 0)))
@@ -82,7 +82,7 @@ def test_a_training_image_is_padded_with_black_shifted_and_mirrored(tmp_path):
         ]
         seen.append(found)
     assert [len(set(values)) for values in zip(*seen, strict=True)] == [9, 9, 2]
-    half = source.train_batch(1, 2, Share(200, rank=1, workers=2))
+    half = source.train_batch(1, 2, BatchShard(200, rank=1, workers=2))
     assert np.array_equal(half["inputs"], batch["inputs"][100:])
 
 

@@ -7,7 +7,7 @@ import pytest
 from algoray.datasets.criteo import lines, preparing
 from algoray.datasets.criteo.batches import ClickLogs
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.shared_files import shared
 
@@ -32,7 +32,9 @@ def numbers_of(batch):
 
 
 def evaluated(source, split, batch_size=4, workers=1):
-    ranks = [source.eval_batches(split, 0, Share(batch_size, r, workers)) for r in range(workers)]
+    ranks = [
+        source.eval_batches(split, 0, BatchShard(batch_size, r, workers)) for r in range(workers)
+    ]
     return [n for parts in zip(*ranks, strict=True) for part in parts for n in numbers_of(part)]
 
 
@@ -133,7 +135,7 @@ def test_every_form_gives_the_official_splits_and_order(tmp_path, days, form):
     assert len(set(evaluated(source, "eval_train")) & set(range(30))) == 12
     assert "data: 30 train rows, not 4,195,197,692" in source.departures
 
-    epochs = [numbers_of(source.train_batch(1, index, Share(30))) for index in range(2)]
+    epochs = [numbers_of(source.train_batch(1, index, BatchShard(30))) for index in range(2)]
     assert epochs[0] != epochs[1]
     piece_starts = {0, 5, 10, 13, 18, 23, 28}
     for epoch in epochs:
@@ -143,12 +145,12 @@ def test_every_form_gives_the_official_splits_and_order(tmp_path, days, form):
 
 def test_workers_split_one_batch_and_an_epochs_rest_is_dropped(tmp_path, days):
     source = opened(tmp_path, lay_out(tmp_path / "raw", days, "gzip"))
-    epochs = [numbers_of(source.train_batch(7, index, Share(30))) for index in range(2)]
+    epochs = [numbers_of(source.train_batch(7, index, BatchShard(30))) for index in range(2)]
     drawn = [
         number
         for index in range(6)
         for rank in range(2)
-        for number in numbers_of(source.train_batch(7, index, Share(8, rank, 2)))
+        for number in numbers_of(source.train_batch(7, index, BatchShard(8, rank, 2)))
     ]
     assert drawn == epochs[0][:24] + epochs[1][:24]
 
@@ -158,7 +160,7 @@ def test_a_subset_needs_a_holdout(tmp_path):
     with pytest.raises(UsageError, match=r"no day 23.*--holdout"):
         opened(tmp_path, tmp_path / "day_0")
     source = opened(tmp_path, tmp_path / "day_0", holdout=0.25)
-    held, trained = evaluated(source, "validation"), source.train_batch(0, 0, Share(15))
+    held, trained = evaluated(source, "validation"), source.train_batch(0, 0, BatchShard(15))
     assert len(held) == 5
     assert sorted(held + numbers_of(trained)) == list(range(20))
     assert source.examples("test") == 0
@@ -175,5 +177,8 @@ def test_a_cut_off_day_and_an_empty_folder_are_refused(tmp_path):
 
 def test_the_real_sample_prepares(tmp_path):
     source = opened(tmp_path, shared("samples/criteo"), holdout=0.1)
-    batches = source.train_batch(0, 0, Share(900)), *source.eval_batches("validation", 0, Share(64))
+    batches = (
+        source.train_batch(0, 0, BatchShard(900)),
+        *source.eval_batches("validation", 0, BatchShard(64)),
+    )
     assert sum(batch["targets"].sum() for batch in batches) == 205

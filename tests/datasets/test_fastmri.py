@@ -8,7 +8,7 @@ import pytest
 from algoray.datasets.fastmri import kspace, preparing
 from algoray.datasets.fastmri.batches import KneeScans
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.shared_files import shared
 from tests.workloads.parity import fill
@@ -39,7 +39,7 @@ def opened(data_dir, source, **options):
 
 
 def peaks(source, split):
-    batches = source.eval_batches(split, 0, Share(2))
+    batches = source.eval_batches(split, 0, BatchShard(2))
     return [peak for batch in batches for peak in batch["volume_max"][batch["weights"] > 0]]
 
 
@@ -106,15 +106,17 @@ def test_archives_and_the_official_folder_give_one_cache(tmp_path, official, mon
 
 def test_a_slices_mask_depends_on_the_seed_but_not_on_epoch_or_worker(tmp_path, official):
     source = opened(tmp_path, official)
-    batch = source.train_batch(5, 0, Share(6))
+    batch = source.train_batch(5, 0, BatchShard(6))
     assert {key: (value.shape, value.dtype) for key, value in batch.items()} == {
         **dict.fromkeys(["inputs", "targets"], ((6, 320, 320), np.float32)),
         **dict.fromkeys(["mean", "std", "volume_max"], ((6,), np.float32)),
     }
     assert len(set(batch["mean"][:3])) == 3
     assert set(batch["mean"][:3]) == set(batch["mean"][3:])
-    assert not set(batch["mean"]) & set(source.train_batch(6, 0, Share(3))["mean"])
-    assert np.array_equal(source.train_batch(5, 0, Share(6, 1, 2))["inputs"], batch["inputs"][3:])
+    assert not set(batch["mean"]) & set(source.train_batch(6, 0, BatchShard(3))["mean"])
+    assert np.array_equal(
+        source.train_batch(5, 0, BatchShard(6, 1, 2))["inputs"], batch["inputs"][3:]
+    )
 
 
 def test_a_holdout_takes_whole_volumes(tmp_path, official):
@@ -146,5 +148,5 @@ def test_a_bad_volume_is_named(tmp_path, official, damage, complaint):
 def test_the_sample_prepares(tmp_path):
     source = opened(tmp_path, shared("samples/fastmri"))
     assert source.examples("train") + source.examples("validation") == 4
-    batch = source.train_batch(0, 0, Share(2))
+    batch = source.train_batch(0, 0, BatchShard(2))
     assert np.corrcoef(batch["inputs"].ravel(), batch["targets"].ravel())[0, 1] > 0.9

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 from algoray.datasets.finewebedu import preparing, snapshots
 from algoray.datasets.finewebedu.batches import WebText
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from algoray.runner.records.events import masked_crc
 from tests.shared_files import shared
@@ -65,7 +65,9 @@ def rows_of(batch):
 
 
 def evaluated(source, split, batch_size=4, workers=1):
-    ranks = [source.eval_batches(split, 0, Share(batch_size, r, workers)) for r in range(workers)]
+    ranks = [
+        source.eval_batches(split, 0, BatchShard(batch_size, r, workers)) for r in range(workers)
+    ]
     return np.concatenate([rows_of(part) for parts in zip(*ranks, strict=True) for part in parts])
 
 
@@ -114,10 +116,12 @@ def test_an_official_folder_is_used_as_it_is(tmp_path, small_jobs, monkeypatch):
     assert source.departures == (f"data: {len(train)} train sequences, not 8,749,870",)
     assert source.examples("test") == 0
 
-    epoch = source.train_batch(1, 0, Share(len(train)))
+    epoch = source.train_batch(1, 0, BatchShard(len(train)))
     assert (epoch["inputs"].dtype, epoch["targets"].dtype) == (np.int32, np.int32)
     assert rows_of(epoch).tolist() != sorted(rows_of(epoch).tolist()) == sorted(train.tolist())
-    assert np.array_equal(rows_of(source.train_batch(1, 1, Share(4, 1, 2))), rows_of(epoch)[6:8])
+    assert np.array_equal(
+        rows_of(source.train_batch(1, 1, BatchShard(4, 1, 2))), rows_of(epoch)[6:8]
+    )
 
 
 @pytest.mark.parametrize(

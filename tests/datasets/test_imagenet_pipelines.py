@@ -11,7 +11,7 @@ from algoray.datasets.imagenet import geometry, resizing, tensorflow_augment
 from algoray.datasets.imagenet.decoding import decode
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.datasets.imagenet.store import WHOLE_VALIDATION
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.workloads.registry import build_workload, find_facts
 from tests.datasets import imagenet_files as files
 from tests.workloads.parity import fill
@@ -90,7 +90,7 @@ def test_the_framework_and_the_faults_choose_the_pipeline():
 
 def test_jax_validates_on_unrounded_bicubic_crops_or_says_that_an_old_cache_cannot(tmp_path):
     data_dir, recipe = files.prepared(tmp_path), ImageNet(4, pipeline="jax")
-    (batch,) = recipe.open(data_dir).eval_batches("validation", 0, Share(3))
+    (batch,) = recipe.open(data_dir).eval_batches("validation", 0, BatchShard(3))
     for name, data in files.validation_files().items():
         label = dict(files.VALIDATION.values())[name.partition("/")[0]]
         square = geometry.central_box(*decode(data).shape[:2]).of(decode(data))
@@ -101,7 +101,12 @@ def test_jax_validates_on_unrounded_bicubic_crops_or_says_that_an_old_cache_cann
     dataclasses.replace(cache, entries=older).write_manifest()
     source = recipe.open(data_dir)
     assert any(text.startswith("validation: ") for text in source.departures)
-    assert next(source.eval_batches("validation", 0, Share(3)))["inputs"].shape == (3, 224, 224, 3)
+    assert next(source.eval_batches("validation", 0, BatchShard(3)))["inputs"].shape == (
+        3,
+        224,
+        224,
+        3,
+    )
 
 
 @pytest.mark.parametrize("pipeline", ["jax", "pytorch"])
@@ -111,9 +116,11 @@ def test_batches_depend_on_neither_the_workers_nor_the_kind_of_cache(tmp_path, p
         recipe.open(files.prepared(tmp_path / k, cache=k)) for k in ("jpeg", "decoded")
     )
     for index in range(3):
-        halves = [decoded.train_batch(5, index, Share(8, rank, 2))["inputs"] for rank in range(2)]
+        halves = [
+            decoded.train_batch(5, index, BatchShard(8, rank, 2))["inputs"] for rank in range(2)
+        ]
         assert np.array_equal(
-            np.concatenate(halves), jpeg.train_batch(5, index, Share(8))["inputs"]
+            np.concatenate(halves), jpeg.train_batch(5, index, BatchShard(8))["inputs"]
         )
 
 
@@ -128,8 +135,8 @@ def test_pytorch_mixes_within_the_four_official_shares_on_any_workers(workers):
     def finished(batch):
         return workload.finish_batch(jax.tree.map(torch.from_numpy, batch))["inputs"]
 
-    whole = source.train_batch(1, 0, Share(12))
+    whole = source.train_batch(1, 0, BatchShard(12))
     plain = finished({key: whole[key] for key in ("inputs", "targets")}).unflatten(0, (4, 3))
     expected = torch.lerp(plain.roll(1, 1), plain, float(whole["mix"][0])).flatten(0, 1)
-    parts = [finished(source.train_batch(1, 0, Share(12, r, workers))) for r in range(workers)]
+    parts = [finished(source.train_batch(1, 0, BatchShard(12, r, workers))) for r in range(workers)]
     torch.testing.assert_close(torch.cat(parts), expected)

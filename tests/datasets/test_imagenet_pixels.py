@@ -12,7 +12,7 @@ from algoray.datasets.imagenet.decoding import decode, decode_box
 from algoray.datasets.imagenet.geometry import BOX_DRAWS, Box, central_box, random_boxes
 from algoray.datasets.imagenet.randaugment import OPERATIONS, randaugment
 from algoray.datasets.imagenet.source import ImageNet
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from tests.datasets import imagenet_files as files
 from tests.shared_files import shared
 from tests.workloads.parity import fill
@@ -163,11 +163,11 @@ def data_dir(tmp_path_factory):
 def test_trainers_share_the_batch_that_one_would_get(data_dir, randaugment_and_mixup):
     source = ImageNet(6, randaugment_and_mixup, side=32).open(data_dir)
     for index in range(4):
-        whole = source.train_batch(-3, index, Share(8))
-        parts = [source.train_batch(-3, index, Share(8, rank, 2)) for rank in range(2)]
+        whole = source.train_batch(-3, index, BatchShard(8))
+        parts = [source.train_batch(-3, index, BatchShard(8, rank, 2)) for rank in range(2)]
         for key in whole.keys() - {"before"}:
             assert np.array_equal(np.concatenate([part[key] for part in parts]), whole[key])
-    assert not np.array_equal(source.train_batch(3, 3, Share(8))["inputs"], whole["inputs"])
+    assert not np.array_equal(source.train_batch(3, 3, BatchShard(8))["inputs"], whole["inputs"])
 
 
 def test_half_of_the_crops_are_mirrored_and_each_is_new(tmp_path):
@@ -176,7 +176,7 @@ def test_half_of_the_crops_are_mirrored_and_each_is_new(tmp_path):
     files.write(tmp_path, images | files.flat(files.validation_files()))
     files.prepare(files.IMAGENET, tmp_path / "data", tmp_path)
     source = ImageNet(1, side=32).open(tmp_path / "data")
-    rows = np.concatenate([source.train_batch(0, i, Share(100))["inputs"] for i in range(4)])
+    rows = np.concatenate([source.train_batch(0, i, BatchShard(100))["inputs"] for i in range(4)])
     left, right = rows[:, 0, 0, 0], rows[:, 0, -1, 0]
     assert 160 < (left > right).sum() < 240
     assert len(set(zip(left, right, strict=True))) > 350
@@ -184,10 +184,10 @@ def test_half_of_the_crops_are_mirrored_and_each_is_new(tmp_path):
 
 def test_evaluation_crops_of_training_images_are_computed_once(data_dir, monkeypatch):
     source = ImageNet(eval_train=15).open(data_dir)
-    (first,) = source.eval_batches("eval_train", 0, Share(15))
+    (first,) = source.eval_batches("eval_train", 0, BatchShard(15))
     expected = [resizing.validation_crop(decode(data)) for data in files.training_files().values()]
     assert {crop.tobytes() for crop in first["inputs"]} == {crop.tobytes() for crop in expected}
     monkeypatch.delattr("algoray.datasets.imagenet.store.decode_box")
-    (again,) = source.eval_batches("eval_train", 0, Share(15))
+    (again,) = source.eval_batches("eval_train", 0, BatchShard(15))
     assert np.array_equal(again["inputs"], first["inputs"])
-    assert len(list(source.eval_batches("validation", 0, Share(2)))) == 2
+    assert len(list(source.eval_batches("validation", 0, BatchShard(2)))) == 2

@@ -12,7 +12,7 @@ from algoray.datasets.imagenet.preparing import IMAGENET, IMAGENET_V2
 from algoray.datasets.imagenet.resizing import v2_crop
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.datasets import imagenet_files as files
 from tests.datasets.imagenet_files import flat, tar, write, write_official_tars, write_tree
@@ -23,9 +23,9 @@ DATA = ImageNet(eval_train=6, side=32)
 
 def content(data_dir):
     source = DATA.open(data_dir)
-    batches = [source.train_batch(5, 1, Share(15))]
+    batches = [source.train_batch(5, 1, BatchShard(15))]
     for split in ("eval_train", "validation"):
-        batches += source.eval_batches(split, 5, Share(4))
+        batches += source.eval_batches(split, 5, BatchShard(4))
     return source.fingerprint, [{key: rows.tolist() for key, rows in b.items()} for b in batches]
 
 
@@ -36,9 +36,9 @@ def reference(tmp_path_factory):
 
 def test_labels_follow_all_sorted_synsets_even_in_a_subset(reference):
     source = DATA.open(reference)
-    epoch = source.train_batch(0, 0, Share(15))["targets"]
+    epoch = source.train_batch(0, 0, BatchShard(15))["targets"]
     assert collections.Counter(epoch.tolist()) == {0: 5, 1: 5, 999: 5}
-    (validation,) = source.eval_batches("validation", 0, Share(4))
+    (validation,) = source.eval_batches("validation", 0, BatchShard(4))
     assert sorted(validation["targets"][:3]) == [65, 230, 970]
     assert validation["weights"].tolist() == [1, 1, 1, 0]
     assert source.departures == [
@@ -197,10 +197,10 @@ def test_a_cache_that_is_damaged_or_replaced_is_never_trained_on(tmp_path):
     data[1_000] ^= 1
     shard.write_bytes(data)
     with pytest.raises(UsageError, match="changed during the run"):
-        source.train_batch(0, 0, Share(15))
+        source.train_batch(0, 0, BatchShard(15))
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(UsageError, match=r"wrong checksum.*--overwrite"):
-        source.train_batch(0, 0, Share(15))
+        source.train_batch(0, 0, BatchShard(15))
     with pytest.raises(UsageError, match="damaged"):
         DATA.open(tmp_path / "data")
 
@@ -224,7 +224,7 @@ def test_v2_is_the_test_split_and_its_folders_are_numbers(form, reference, tmp_p
     data_dir = shutil.copytree(reference, tmp_path / "data")
     prepare(IMAGENET_V2, data_dir, source)
     opened = ImageNet(eval_train=1).open(data_dir)
-    (batch,) = opened.eval_batches("test", 0, Share(3))
+    (batch,) = opened.eval_batches("test", 0, BatchShard(3))
     assert sorted(batch["targets"]) == [2, 10, 999]
     for pixels, label in zip(batch["inputs"], batch["targets"], strict=True):
         np.testing.assert_array_equal(pixels, v2_crop(decode(images[label])))

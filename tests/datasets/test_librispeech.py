@@ -10,7 +10,7 @@ from algoray.datasets.librispeech import preparing
 from algoray.datasets.librispeech.batches import Recordings
 from algoray.datasets.preparation import prepare
 from algoray.datasets.ragged import Ragged
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.datasets.imagenet_files import tar, write
 from tests.shared_files import shared
@@ -83,7 +83,9 @@ def opened(tmp_path, source, **options):
 def numbers(source, split, batch_size=4, workers=1):
     """Return the numbers of the split's utterances, checking their samples and their text."""
     found = []
-    ranks = [source.eval_batches(split, 0, Share(batch_size, r, workers)) for r in range(workers)]
+    ranks = [
+        source.eval_batches(split, 0, BatchShard(batch_size, r, workers)) for r in range(workers)
+    ]
     for batch in (part for parts in zip(*ranks, strict=True) for part in parts):
         for row in np.flatnonzero(batch["weights"]):
             audio, ids = (batch[k][row, : batch[f"{k}_length"][row]] for k in ("audio", "tokens"))
@@ -136,14 +138,14 @@ def test_each_epoch_is_shuffled_anew_and_drops_its_partial_batch(tmp_path, unpac
     source = opened(tmp_path, unpacked)
 
     def epoch(seed, number, workers=1):
-        shares = [Share(4, rank, workers) for rank in range(workers)]
+        shares = [BatchShard(4, rank, workers) for rank in range(workers)]
         parts = [source.train_batch(seed, 2 * number + i, s) for i in (0, 1) for s in shares]
         return [int(audio[0]) for part in parts for audio in part["audio"]]
 
     assert all(len(set(epoch(0, number))) == 8 for number in range(5))
     assert epoch(0, 1) == epoch(0, 1, workers=2)
     assert epoch(0, 1) not in (epoch(0, 0), epoch(1, 1))
-    assert len(source.train_batch(0, 3, Share(16))["audio"]) == 16
+    assert len(source.train_batch(0, 3, BatchShard(16))["audio"]) == 16
 
 
 @pytest.mark.parametrize("subset", ["train-clean-100", "dev-clean"])
@@ -208,7 +210,7 @@ def test_a_bad_file_is_named(tmp_path, request, name, content, complaint):
 def test_the_real_sample_prepares(tmp_path):
     source = opened(tmp_path, shared("samples/librispeech"), holdout=0.1)
     assert 65 <= source.examples("train") + source.examples("validation") <= 72
-    batch = source.train_batch(0, 0, Share(8))
+    batch = source.train_batch(0, 0, BatchShard(8))
     assert batch["audio"].shape == (8, 320_000)
     assert batch["audio"].std() > 100
 
@@ -219,7 +221,7 @@ def test_the_next_batchs_recordings_are_announced_with_this_one(monkeypatch):
         Ragged, "read_ahead", lambda column, rows: announced.append(rows) or announce(column, rows)
     )
     source = Recordings(generated_samples=20_480).synthetic()
-    source.train_batch(0, 3, Share(8, 1, 2))
+    source.train_batch(0, 3, BatchShard(8, 1, 2))
     ahead, _ = announced[-1], announced.clear()
-    source.train_batch(0, 4, Share(8, 1, 2))
+    source.train_batch(0, 4, BatchShard(8, 1, 2))
     assert ahead.tolist() == announced[0].tolist()

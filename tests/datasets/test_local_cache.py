@@ -8,7 +8,7 @@ from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import MODULES
 from algoray.datasets.imagenet.source import ImageNet
 from algoray.datasets.local_cache import corpora_of, local_copy
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from algoray.workloads.registry import base_names, find_facts
 from tests.datasets import imagenet_files as files
@@ -37,7 +37,7 @@ def test_each_workload_has_the_corpus_copied_that_it_opens(name, tmp_path):
 
 
 def test_a_node_copies_once_and_then_reads_only_its_copy(data_dir):
-    expected = DATA.open(data_dir).train_batch(0, 0, Share(15))
+    expected = DATA.open(data_dir).train_batch(0, 0, BatchShard(15))
     with ThreadPoolExecutor() as workers:
         (local,) = set(workers.map(copy, [data_dir] * 3))
     before = stamps(local)
@@ -45,7 +45,7 @@ def test_a_node_copies_once_and_then_reads_only_its_copy(data_dir):
         shard.unlink()
     assert stamps(copy(data_dir)) == before
     assert np.array_equal(
-        DATA.open(local).train_batch(0, 0, Share(15))["inputs"], expected["inputs"]
+        DATA.open(local).train_batch(0, 0, BatchShard(15))["inputs"], expected["inputs"]
     )
 
 

@@ -17,7 +17,7 @@ from algoray.cli.app import dispatch
 from algoray.datasets import mnist
 from algoray.datasets.download import Download, fetch
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.launch import algoray
 from tests.shared_files import ROOT, shared
@@ -32,8 +32,8 @@ def test_generated_files_prepare_as_a_departure_and_show_in_the_status(source, t
     dispatch(f"data prepare mnist --source {source} --data-dir {tmp_path} --in-process".split())
     opened = mnist.Mnist().open(tmp_path)
     assert opened.examples("train") + opened.examples("validation") == 600 and opened.departures
-    whole = opened.train_batch(3, 40, Share(16))["inputs"]
-    halves = [opened.train_batch(3, 40, Share(16, rank, 2))["inputs"] for rank in (0, 1)]
+    whole = opened.train_batch(3, 40, BatchShard(16))["inputs"]
+    halves = [opened.train_batch(3, 40, BatchShard(16, rank, 2))["inputs"] for rank in (0, 1)]
     np.testing.assert_array_equal(np.concatenate(halves), whole)
     capsys.readouterr()
     dispatch(f"data status --data-dir {tmp_path} --json".split())

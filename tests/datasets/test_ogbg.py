@@ -15,7 +15,7 @@ from algoray.datasets.ogbg.molecules import Molecules
 from algoray.datasets.ogbg.packs import PackedStream, Room, lay_out
 from algoray.datasets.ogbg.tables import Table
 from algoray.datasets.preparation import prepare
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from algoray.runner.records.events import masked_crc
 from tests.shared_files import shared
@@ -89,7 +89,9 @@ def numbers_of(batch):
 
 
 def evaluated(source, split, batch_size=4, workers=1):
-    ranks = [source.eval_batches(split, 0, Share(batch_size, r, workers)) for r in range(workers)]
+    ranks = [
+        source.eval_batches(split, 0, BatchShard(batch_size, r, workers)) for r in range(workers)
+    ]
     return [part for parts in zip(*ranks, strict=True) for part in parts]
 
 
@@ -142,8 +144,8 @@ def test_every_form_gives_the_official_graphs_in_the_official_order(
         path.unlink()
     other = opened(tmp_path / "data", raw)
     assert numbers_of(*evaluated(other, "test", 20)) == [27, 22, 21, 25, 29, 20, 23, 24, 26, 28]
-    assert numbers_of(other.train_batch(3, 5, Share(16))) == numbers_of(
-        source.train_batch(3, 5, Share(16))
+    assert numbers_of(other.train_batch(3, 5, BatchShard(16))) == numbers_of(
+        source.train_batch(3, 5, BatchShard(16))
     )
     (batch,) = evaluated(other, "validation", 20)
     graphs, node, edge = batch["inputs"], 0, 0
@@ -172,8 +174,8 @@ def test_evaluation_sees_each_graph_once_and_marks_four_packs(source, batch_size
 
 @pytest.mark.parametrize("devices", [3, 4])
 def test_training_packs_greedily_across_epochs(source, devices):
-    shares = [Share(3 * devices, rank, devices) for rank in range(devices)]
-    packs = [numbers_of(source.train_batch(1, i, share)) for i in range(14) for share in shares]
+    shares = [BatchShard(3 * devices, rank, devices) for rank in range(devices)]
+    packs = [numbers_of(source.train_batch(1, i, shard)) for i in range(14) for shard in shares]
     stream = [number for pack in packs for number in pack]
     assert packs == greedy(stream, 3)
     assert sorted(stream[:40]) == sorted(stream[40:80]) == SPLITS["train"]
@@ -181,9 +183,11 @@ def test_training_packs_greedily_across_epochs(source, devices):
 
 
 def test_one_two_and_four_devices_train_on_the_same_graphs(source):
-    whole = source.train_batch(2, 7, Share(16, devices_per_worker=4))
+    whole = source.train_batch(2, 7, BatchShard(16, devices_per_worker=4))
     for workers, local in [(1, 1), (2, 1), (2, 2), (4, 1)]:
-        parts = [source.train_batch(2, 7, Share(16, r, workers, local)) for r in range(workers)]
+        parts = [
+            source.train_batch(2, 7, BatchShard(16, r, workers, local)) for r in range(workers)
+        ]
         assert [number for part in parts for number in numbers_of(part)] == numbers_of(whole)
         if workers * local == 4:
             senders = np.concatenate([part["inputs"].senders for part in parts])

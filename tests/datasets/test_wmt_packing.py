@@ -8,7 +8,7 @@ from algoray.datasets import order, subwords
 from algoray.datasets.wmt import packing
 from algoray.datasets.wmt.batches import PairSource, Translations
 from algoray.datasets.wmt.preparing import side_columns
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 
 KEYS = [side + end for side in ("inputs", "targets") for end in ("", "_position", "_segmentation")]
@@ -52,7 +52,7 @@ def test_pairs_are_packed_as_officially(monkeypatch):
         ([16, 2], [25, 26, 2]),
         ([17, 0, 18, 2], [27, 2]),
     ]
-    batch = source_of([*pairs, ([9] * 8, [9] * 8)], length=8).train_batch(0, 0, Share(2))
+    batch = source_of([*pairs, ([9] * 8, [9] * 8)], length=8).train_batch(0, 0, BatchShard(2))
     assert [["".join(f"{n} " for n in row).strip() for row in batch[key]] for key in KEYS] == [
         ["11 12 2 13 14 15 2 0", "16 2 17 0 18 0 0 0"],
         ["0 1 2 0 1 2 3 0", "0 1 0 1 2 0 0 0"],
@@ -72,7 +72,7 @@ def test_any_batch_is_the_plain_packers_in_any_order_of_asking(count):
     expected = packed_one_by_one([fitting[n] for n in stream], 16)
     source = source_of(pairs, length=16)
     for index in np.random.default_rng(0).permutation(len(expected) // 200):
-        parts = [source.train_batch(7, int(index), Share(200, rank, 2)) for rank in range(2)]
+        parts = [source.train_batch(7, int(index), BatchShard(200, rank, 2)) for rank in range(2)]
         found = np.concatenate([np.stack([part[key] for key in KEYS], 1) for part in parts])
         np.testing.assert_array_equal(found, expected[200 * index :][:200])
 
@@ -84,7 +84,7 @@ def test_evaluation_sees_each_pair_once(batch_size, workers):
     seen = [
         (ids[: ids.index(2) + 1], int(weights.sum()))
         for rank in range(workers)
-        for batch in source.eval_batches("validation", 0, Share(batch_size, rank, workers))
+        for batch in source.eval_batches("validation", 0, BatchShard(batch_size, rank, workers))
         for ids, weights in zip(batch["inputs"].tolist(), batch["weights"], strict=True)
         if weights.any()
     ]
@@ -101,7 +101,7 @@ def test_eval_train_is_drawn_from_the_first_pairs():
 
 def test_a_small_vocabulary_keeps_special_ids_special():
     source = source_of([([0, *range(3, 250), 2], [31_999, 2])], vocabulary=16)
-    batch = next(source.eval_batches("validation", 0, Share(1)))
+    batch = next(source.eval_batches("validation", 0, BatchShard(1)))
     assert batch["inputs"][0, :14].tolist() == [0, *range(3, 16)]
     assert set(batch["inputs"][0, 1:248].tolist()) == set(range(3, 16))
     assert batch["inputs"][0, 248] == 2

@@ -13,7 +13,7 @@ from algoray.datasets import subwords
 from algoray.datasets.preparation import prepare
 from algoray.datasets.wmt import preparing, reading_order, texts
 from algoray.datasets.wmt.batches import Translations
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
 from tests.datasets.imagenet_files import tar, write, write_tfds
 from tests.shared_files import shared
@@ -256,4 +256,4 @@ def test_the_real_sample_prepares(tmp_path):
     source = opened(tmp_path, shared("samples/wmt"))
     sizes = [source.examples(split) for split in ("train", "validation", "test")]
     assert sizes == pytest.approx([3003, 3000, 3003], abs=3)
-    assert source.train_batch(0, 0, Share(32))["weights"].mean() > 0.7
+    assert source.train_batch(0, 0, BatchShard(32))["weights"].mean() > 0.7

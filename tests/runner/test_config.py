@@ -2,7 +2,7 @@ import pytest
 
 from algoray.runner.errors import UsageError
 from algoray.runner.options.config import RunConfig, build_config
-from algoray.runner.system.storage import settle
+from algoray.runner.system.storage import resolve
 
 
 @pytest.mark.parametrize(
@@ -53,5 +53,5 @@ def test_bad_options_are_named(given, complaint):
 @pytest.mark.parametrize("location", ["ftp://host/x", "s3:///x", "s3://key:secret@bucket/x"])
 def test_unusable_uris_are_refused_without_repeating_a_secret(location):
     with pytest.raises(UsageError, match="--out") as caught:
-        settle(location, "--out")
+        resolve(location, "--out")
     assert "secret@" not in str(caught.value)

@@ -95,7 +95,7 @@ def on_ranks(worlds, schedule):
 
     def run(rank):
         count = len(worlds)
-        peers = Peers.join(rendezvous.invitation, rank, count) if rank else rendezvous.admit(count)
+        peers = Peers.join(rendezvous.address, rank, count) if rank else rendezvous.accept(count)
         try:
             ends[rank] = worlds[rank].run(schedule, peers)
         except Exception as error:

@@ -170,7 +170,7 @@ BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\
 )
 def test_an_outage_is_waited_out_for_a_stated_time(answer, gate, monkeypatch):
     def impatiently():
-        with storage.impatient():
+        with storage.no_retry():
             store.read("a/b")
 
     def end_outage(_):

@@ -11,7 +11,7 @@ import algoray
 from algoray.cli.evaluate import evaluate
 from algoray.runner.errors import UsageError
 from algoray.trials.outcome import weights_digest
-from algoray.trials.saved import load_checkpoint
+from algoray.trials.saved_weights import load_checkpoint
 from tests.launch import interrupted, steps, train
 from tests.submitting import rows, submission
 

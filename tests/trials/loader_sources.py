@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from algoray.datasets.imagenet.source import ImageNet
-from algoray.runner.data import Share, Source
+from algoray.runner.data import BatchShard, Source
 from algoray.runner.errors import UsageError
 from algoray.trials.worker.loaders import BatchMaker, in_child_processes, loaded, run_ahead
 
@@ -26,10 +26,10 @@ class Diary(Source):
     def examples(self, split):
         return 0
 
-    def eval_batches(self, split, seed, share):
+    def eval_batches(self, split, seed, shard):
         return iter(())
 
-    def train_batch(self, seed, index, share):
+    def train_batch(self, seed, index, shard):
         first_try = index not in self.begun()
         (self.folder / f"{index}.{os.getpid()}").touch()
         fault = self.faults.get(index)
@@ -40,7 +40,7 @@ class Diary(Source):
         if fault == "crash":
             raise ZeroDivisionError
         time.sleep(0.03 * (index % 3 == 0))  # So that batches arrive out of order.
-        rows = np.full((share.size, 100_000), index)
+        rows = np.full((shard.size, 100_000), index)
         return {"rows": rows, "_pair": Pair(rows[:, ::7], np.zeros((0, 3))), "weights": None}
 
     def begun(self):
@@ -51,7 +51,7 @@ class Diary(Source):
 
     def loaders(self, count, pool=in_child_processes, position=0):
         reopen = functools.partial(Diary, self.folder, self.faults)
-        return loaded(BatchMaker(reopen, self.fingerprint, 0, Share(4), position), count, pool)
+        return loaded(BatchMaker(reopen, self.fingerprint, 0, BatchShard(4), position), count, pool)
 
 
 def eventually(holds):
@@ -87,8 +87,8 @@ def check_order_and_run_ahead(folder, pool, pause_s=0.3):
 
 
 def check_imagenet_batches(data_dir, count, pool):
-    data, share = ImageNet(1, randaugment_and_mixup=True, side=32), Share(8, rank=1, workers=2)
+    data, shard = ImageNet(1, randaugment_and_mixup=True, side=32), BatchShard(8, rank=1, workers=2)
     source, reopen = data.open(data_dir), functools.partial(data.open, data_dir)
-    with loaded(BatchMaker(reopen, source.fingerprint, -5, share, 3), count, pool) as batches:
+    with loaded(BatchMaker(reopen, source.fingerprint, -5, shard, 3), count, pool) as batches:
         for index in range(3, 12):
-            np.testing.assert_equal(next(batches), source.train_batch(-5, index, share))
+            np.testing.assert_equal(next(batches), source.train_batch(-5, index, shard))

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from algoray.datasets.imagenet.source import ImageNet
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.errors import TrialError, UsageError, WorkerLostError
 from algoray.trials.worker.loaders import BatchMaker, in_child_processes, loaded
 from tests.datasets import imagenet_files
@@ -48,7 +48,7 @@ def test_loaders_that_find_no_data_or_other_data_are_refused_at_the_start(tmp_pa
     ]:
         with (
             pytest.raises(UsageError, match=message),
-            loaded(BatchMaker(reopen, "ours", 0, Share(4), 0), 1, in_child_processes),
+            loaded(BatchMaker(reopen, "ours", 0, BatchShard(4), 0), 1, in_child_processes),
         ):
             pass
 

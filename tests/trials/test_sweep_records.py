@@ -14,15 +14,16 @@ import pytest
 from algoray.runner.progress import Progress
 from algoray.runner.system import storage
 from algoray.scoring.rank.scoreboard import score_folder
-from algoray.trials import outcome, stored
+from algoray.trials import outcome
 from algoray.trials.driver.interrupts import Interrupts
-from algoray.trials.driver.plan import read_entry, settle
+from algoray.trials.driver.planning import read_submission, resolve_options
+from algoray.trials.folder import records
 from algoray.trials.mailbox import MemoryMailbox
 from algoray.trials.messages import Ended
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep
 from algoray.trials.sweep.folders import WorkloadFolders
-from algoray.trials.sweep.planning import design
+from algoray.trials.sweep.planning import plan_sweep
 from algoray.trials.sweep.scheduler import SweepScheduler
 from algoray.trials.sweep.summary import summarise
 
@@ -52,8 +53,10 @@ class World:
             seed=0,
             **shape,
         )
-        entry, at_once = read_entry("nadamw"), self.rng.randint(1, 3)
-        sweep = design(settle(config, entry, local=False), entry, local=False)
+        submission, at_once = read_submission("nadamw"), self.rng.randint(1, 3)
+        sweep = plan_sweep(
+            resolve_options(config, submission, local=False), submission, local=False
+        )
         with ExitStack() as stack:
             parts = (
                 MemoryMailbox(),
@@ -69,7 +72,7 @@ class World:
             while trials_to_end and not scheduler.finished:
                 while trial := scheduler.next_trial():
                     Path(trial.plan.folder).mkdir(parents=True, exist_ok=True)
-                    stored.begin(trial.plan, storage.Store(Path(trial.plan.folder)))
+                    records.begin(trial.plan, storage.Store(Path(trial.plan.folder)))
                 scheduler.tick()
                 if scheduler.running:
                     trial = self.rng.choice(list(scheduler.running.values()))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from algoray.runner.data import Share, for_device
+from algoray.runner.data import BatchShard, for_device
 from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.registry import build_workload, find_facts
 
@@ -30,7 +30,7 @@ class Tiny:
         return self.workload.finish_batch(jax.tree.map(convert, for_device(batch)))
 
     def train_batch(self):
-        return self.place(self.source.train_batch(0, 0, Share(self.facts.batch_size)))
+        return self.place(self.source.train_batch(0, 0, BatchShard(self.facts.batch_size)))
 
     def logits(self, params, batch, mode="TRAIN", rate=0.0):
         mode = ForwardPassMode[mode]
@@ -46,13 +46,13 @@ class Tiny:
         return self.facts.metric.report(tallies)
 
     def evaluate(self, batch_size, workers=1, split="validation"):
-        shares = [Share(batch_size, rank, workers) for rank in range(workers)]
-        by_rank = [self.source.eval_batches(split, 0, share) for share in shares]
+        shares = [BatchShard(batch_size, rank, workers) for rank in range(workers)]
+        by_rank = [self.source.eval_batches(split, 0, shard) for shard in shares]
         return self.report(part for parts in zip(*by_rank, strict=True) for part in parts)
 
     def overfit(self, examples, steps, learning_rate):
         """Return the figures on a few examples before and after training on them with Adam."""
-        host = next(self.source.eval_batches("validation", 0, Share(examples)))
+        host = next(self.source.eval_batches("validation", 0, BatchShard(examples)))
         before, batch = self.report([host]), self.place(host)
 
         def loss(params):

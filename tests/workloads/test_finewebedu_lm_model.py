@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.workloads.finewebedu_lm.facts import FACTS
 from tests.workloads.exercises import Tiny
@@ -53,7 +53,7 @@ def test_no_position_sees_the_future_even_under_a_negative_scale(framework):
         tiny.params["blocks_0"]["CausalAttn_0"]["attn_scale"] *= -1
     else:
         tiny.params.layers[0].attn.attn_scale.data *= -1
-    batch = tiny.source.train_batch(0, 0, Share(8))
+    batch = tiny.source.train_batch(0, 0, BatchShard(8))
     changed = np.where(np.arange(32) < 20, batch["inputs"], 99)
     one_hot = np.eye(512, dtype=np.float32)[changed]
     before, after = (

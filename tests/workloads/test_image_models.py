@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.registry import build_workload, find_facts
@@ -42,8 +42,8 @@ class Tiny:
         self.source = self.facts.dataset.synthetic()
         self.key = np.array([0, 0], np.uint32)
 
-    def finished(self, share):
-        host = self.source.train_batch(0, 0, share)
+    def finished(self, shard):
+        host = self.source.train_batch(0, 0, shard)
         return self.workload.finish_batch(on_device(self.framework, host))
 
     def forward(self, params, state, mode, update=False, **more):
@@ -54,7 +54,7 @@ class Tiny:
                 params, batch, state, ForwardPassMode[mode], self.key, update, **more
             )
 
-        batch = self.finished(Share(8))
+        batch = self.finished(BatchShard(8))
         if self.framework == "jax":
             logits, state = jax.jit(run)(params, batch, state)
             return np.asarray(logits), state
@@ -70,7 +70,7 @@ class Tiny:
 )
 def test_the_device_makes_the_official_batch_of_uint8_pixels(name, mean, stddev, framework):
     tiny = Tiny(name, framework)
-    host, batch = tiny.source.train_batch(0, 0, Share(8)), tiny.finished(Share(8))
+    host, batch = tiny.source.train_batch(0, 0, BatchShard(8)), tiny.finished(BatchShard(8))
     assert host["inputs"].dtype == np.uint8
     assert set(batch) == {"inputs", "targets"}
     assert str(batch["inputs"].dtype).endswith("float32")
@@ -85,11 +85,11 @@ def test_mixup_spans_the_global_batch(framework, workers, devices):
         workers, devices = workers * devices, 1
     tiny = Tiny("imagenet_vit", framework)
     index = next(
-        i for i in range(99) if 0.1 < tiny.source.train_batch(0, i, Share(8))["mix"][0] < 0.4
+        i for i in range(99) if 0.1 < tiny.source.train_batch(0, i, BatchShard(8))["mix"][0] < 0.4
     )
-    host = tiny.source.train_batch(0, index, Share(8))
-    shares = [Share(8, rank, workers, devices) for rank in range(workers)]
-    hosts = [on_device(framework, tiny.source.train_batch(0, index, share)) for share in shares]
+    host = tiny.source.train_batch(0, index, BatchShard(8))
+    shares = [BatchShard(8, rank, workers, devices) for rank in range(workers)]
+    hosts = [on_device(framework, tiny.source.train_batch(0, index, shard)) for shard in shares]
     parts = [tiny.workload.finish_batch(part) for part in hosts]
 
     def mixed(rows):
@@ -120,7 +120,7 @@ def test_batch_norm_follows_each_frameworks_official_rules(framework):
     # Without an update JAX uses the running statistics, and PyTorch those of the batch.
     np.testing.assert_allclose(frozen, evaluated if framework == "jax" else trained, atol=1e-6)
 
-    inputs = tiny.finished(Share(8))["inputs"]
+    inputs = tiny.finished(BatchShard(8))["inputs"]
     if framework == "jax":
         import jax
 

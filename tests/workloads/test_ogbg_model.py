@@ -6,7 +6,7 @@ import pytest
 
 import algoray
 from algoray.datasets.ogbg.packs import GraphsTuple, official_packs
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.workloads.ogbg.metrics import figures
 from algoray.workloads.registry import find_facts
 from tests.launch import steps, train
@@ -105,7 +105,7 @@ def test_pytorch_gets_its_own_pack_in_the_official_types():
     import torch
 
     tiny = Tiny("ogbg", "pytorch")
-    batch = tiny.place(tiny.source.train_batch(0, 0, Share(32, rank=1, workers=2)))
+    batch = tiny.place(tiny.source.train_batch(0, 0, BatchShard(32, rank=1, workers=2)))
     graphs = batch["inputs"]
     assert (graphs.nodes.shape, graphs.edges.shape, graphs.globals) == ((417, 9), (896, 3), {})
     assert {part.dtype for part in (*graphs[2:4], *graphs[5:])} == {torch.int64}
@@ -119,7 +119,7 @@ def test_each_device_under_pmap_computes_what_the_joined_packs_do():
     import jax
 
     tiny = Tiny("ogbg", "jax")
-    batch = tiny.source.train_batch(0, 0, Share(32, devices_per_worker=2))
+    batch = tiny.source.train_batch(0, 0, BatchShard(32, devices_per_worker=2))
     split = jax.tree.map(lambda leaf: leaf.reshape(2, -1, *leaf.shape[1:]), batch)
 
     def forward(batch):
@@ -148,10 +148,10 @@ def test_tiny_ogbg_overfits(framework):
 def test_the_shapes_tell_how_many_packs_were_joined():
     source = find_facts("ogbg").dataset.synthetic()
     for devices in (1, 2, 3, 4):
-        graphs = source.train_batch(0, 0, Share(24 * devices, 0, 1, devices))["inputs"]
+        graphs = source.train_batch(0, 0, BatchShard(24 * devices, 0, 1, devices))["inputs"]
         assert official_packs(graphs) == devices
     # These packs have grown to hold the largest molecule.
-    assert official_packs(source.train_batch(0, 0, Share(4, 0, 1, 4))["inputs"]) is None
+    assert official_packs(source.train_batch(0, 0, BatchShard(4, 0, 1, 4))["inputs"]) is None
 
 
 @pytest.mark.release

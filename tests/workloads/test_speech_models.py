@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import algoray
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.frameworks import family
 from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.common import speech
@@ -63,7 +63,7 @@ class TinySpeech(Tiny):
 
     def _fit_jax(self, _, steps, learning_rate):
         adam = optax.adam(learning_rate)
-        batch = self.place(next(self.source.eval_batches("validation", 0, Share(4))))
+        batch = self.place(next(self.source.eval_batches("validation", 0, BatchShard(4))))
 
         def loss(params, state):
             train = ForwardPassMode.TRAIN
@@ -169,7 +169,7 @@ def test_ctc_leaves_masked_rows_out(framework):
 @both
 def test_submissions_get_the_official_batch(framework):
     workload = build_workload(find_facts(DEEPSPEECH), framework)
-    host = workload.facts.dataset.synthetic().train_batch(0, 0, Share(2))
+    host = workload.facts.dataset.synthetic().train_batch(0, 0, BatchShard(2))
     batch = workload.finish_batch(host if framework == "jax" else jax.tree.map(torch.tensor, host))
     assert list(batch) == ["inputs", "targets"]
     for key, stored, width in (("inputs", "audio", 320_000), ("targets", "tokens", 256)):

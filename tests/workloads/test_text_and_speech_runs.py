@@ -46,13 +46,13 @@ def _deepspeech_gradients(rank, workers, folder):
     import torch
     import torch.distributed as dist
 
-    from algoray.runner.data import Share
+    from algoray.runner.data import BatchShard
     from tests.workloads.exercises import Tiny
 
     dist.init_process_group("gloo", f"file://{folder}/{workers}", rank=rank, world_size=workers)
     tiny = Tiny("librispeech_deepspeech", "pytorch")
     tiny.workload.use_specaug = False
-    batch = tiny.place(tiny.source.train_batch(0, 0, Share(8, rank, workers)))
+    batch = tiny.place(tiny.source.train_batch(0, 0, BatchShard(8, rank, workers)))
     loss = tiny.workload.loss_fn(batch["targets"], tiny.logits(tiny.params, batch))["summed"]
     (workers * loss).backward()  # DDP averages.
     found = [parameter.grad for parameter in tiny.params.parameters()], list(tiny.params.buffers())

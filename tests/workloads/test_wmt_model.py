@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.workloads.registry import build_workload, find_facts
 from algoray.workloads.wmt.facts import length_penalty
@@ -204,7 +204,7 @@ def test_tiny_wmt_overfits_and_scores_alike_in_any_batches(framework):
 
 def test_submissions_get_the_official_batch(framework):
     workload = build_workload(find_facts("wmt"), framework)
-    host = workload.facts.dataset.synthetic().train_batch(0, 0, Share(4))
+    host = workload.facts.dataset.synthetic().train_batch(0, 0, BatchShard(4))
     if framework == "pytorch":
         import torch
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from algoray.datasets.imagenet.source import ImageSource
-from algoray.runner.data import Share
+from algoray.runner.data import BatchShard
 from algoray.runner.facts import OFFICIAL_GPUS, Facts
 from algoray.runner.system.machine import local_cpus
-from algoray.trials.messages import MEASURING_SEED
+from algoray.trials.plan import MEASURING_SEED
 from algoray.trials.sources import Opener
 from algoray.trials.worker import loader_rates
 from algoray.trials.worker.loader_counts import fewest, most_loaders
@@ -73,22 +73,22 @@ class Bench:
 
     def measure(self, cache: str, reopen: Opener) -> Loading:
         # One GPU's part of each batch, which is what a PyTorch trainer draws.
-        share = Share(self.batch_size, 0, math.gcd(self.batch_size, OFFICIAL_GPUS))
+        shard = BatchShard(self.batch_size, 0, math.gcd(self.batch_size, OFFICIAL_GPUS))
         source, seed = reopen(), MEASURING_SEED
-        cpu_s = loader_rates.batch_cpu_s(source, share, self.at_least_s)
+        cpu_s = loader_rates.batch_cpu_s(source, shard, self.at_least_s)
 
         @functools.cache
         def rate(count: int) -> float:
             self.say(f"Timing {self.facts.name} ({cache}) with --loader-workers {count}.")
             if count:
-                maker = BatchMaker(reopen, source.fingerprint, seed, share, 0)
-                return share.size * loader_rates.loaders_per_s(
+                maker = BatchMaker(reopen, source.fingerprint, seed, shard, 0)
+                return shard.size * loader_rates.loaders_per_s(
                     maker, count, self.pool, self.at_least_s
                 )
-            batches = (source.train_batch(seed - 1, index, share) for index in itertools.count())
-            return share.size * loader_rates.batches_per_s(batches, 0, self.at_least_s)
+            batches = (source.train_batch(seed - 1, index, shard) for index in itertools.count())
+            return shard.size * loader_rates.batches_per_s(batches, 0, self.at_least_s)
 
-        rates, example_s = {count: rate(count) for count in self.counts}, cpu_s / share.size
+        rates, example_s = {count: rate(count) for count in self.counts}, cpu_s / shard.size
         needed, auto = a100_examples_per_s(self.facts), 0
         if needed and source.costly:
             size = self.batch_size

@@ -6,7 +6,7 @@ from typing import Any
 
 from algoray.runner.data import Source
 from algoray.runner.records.calibration import Calibration
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.trials.sources import open_source
 from algoray.trials.worker import calibrating, preflight
 from algoray.trials.worker.context import WorkerContext

@@ -9,7 +9,8 @@ from typing import Any
 from algoray.runner.control import Control
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
-from algoray.trials.messages import Plan, WorkerStatus
+from algoray.trials.messages import WorkerStatus
+from algoray.trials.plan import Plan
 
 # Off a terminal, a line comes with each evaluation but not more often than the first figure,
 # and at least as often as the second.
@@ -42,7 +43,7 @@ class Quiet:
     def say(self, text: str) -> None:
         pass
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         return Control()
 
 
@@ -59,7 +60,7 @@ class Console:
     def say(self, text: str) -> None:
         say(self._live, text)
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         for self._status in news:
             if self._status.new_lines:
                 self.say("\n".join(self._status.new_lines))

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from algoray.trials.folder.hash_0_1 import hash_0_1
-from algoray.compat.traits import read_traits
+from algoray.compat.code.traits import read_traits
 from algoray.runner.checkpoint.checkpoints import finished
 from algoray.runner.errors import UsageError
 from algoray.runner.options.config import Options
@@ -16,13 +15,20 @@ from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
-from algoray.trials import stored_code
 from algoray.trials.driver import lock
-from algoray.trials.messages import Plan
-from algoray.trials.stored import has_records, is_final, remove_records, stored_result, stored_start
+from algoray.trials.folder import code_copy
+from algoray.trials.folder.hash_0_1 import hash_0_1
+from algoray.trials.folder.records import (
+    has_records,
+    is_final,
+    remove_records,
+    stored_result,
+    stored_start,
+)
+from algoray.trials.plan import Plan
 
 
-def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
+def check_resumable(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     """Return the plan with its seed settled, and the result if the trial is finished already."""
     config = plan.config
     keep_first_weights(config, plan.folder)
@@ -43,9 +49,9 @@ def admit(plan: Plan, store: storage.Store) -> tuple[Plan, Result | None]:
     changes = plan.config.differences(start["config"])
     before = start["config"].submission
     if (
-        plan.entry.bundle
-        and plan.entry.optimizer
-        and not before.endswith(f":{plan.entry.optimizer}")
+        plan.submission.bundle
+        and plan.submission.optimizer
+        and not before.endswith(f":{plan.submission.optimizer}")
     ):
         changes.append(f"the optimizer was {before} and is now {config.submission}")
     plan, edits = _with_stored_code(plan, store, start["submission"])
@@ -94,21 +100,21 @@ def remove_trial(location: str) -> None:
 
 def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> tuple[Plan, str]:
     """Return the plan with the trial's own copy of the code, and the edits that forbid that."""
-    bundle, manifest = plan.entry.bundle, stored_code.manifest_of(store)
+    bundle, manifest = plan.submission.bundle, code_copy.manifest_of(store)
     if bundle and manifest:
-        if not plan.config.stored_code and (files := stored_code.changes(store, manifest, bundle)):
+        if not plan.config.stored_code and (files := code_copy.changes(store, manifest, bundle)):
             return plan, ", ".join(files)
-        bundle = stored_code.restored(store, manifest, bundle)
+        bundle = code_copy.restored(store, manifest, bundle)
         if plan.config.stored_code:
-            bundle = stored_code.with_spare(store, bundle)
-        if bundle.sha256 != plan.entry.sha256 and not plan.entry.optimizer:
-            plan = replace(plan, entry=replace(plan.entry, traits=read_traits(bundle)))
-        return replace(plan, entry=replace(plan.entry, bundle=bundle)), ""
-    if identity == plan.entry.identity or (bundle and identity == hash_0_1(bundle.entry)):
+            bundle = code_copy.with_spare(store, bundle)
+        if bundle.sha256 != plan.submission.sha256 and not plan.submission.optimizer:
+            plan = replace(plan, submission=replace(plan.submission, traits=read_traits(bundle)))
+        return replace(plan, submission=replace(plan.submission, bundle=bundle)), ""
+    if identity == plan.submission.identity or (bundle and identity == hash_0_1(bundle.entry)):
         return plan, ""
     raise UsageError(
         f"Cannot resume {plan.folder}: the submission has changed (it was {identity[:20]}, and is "
-        f"now {plan.entry.identity[:20]}). Run it as before, or start again with --overwrite."
+        f"now {plan.submission.identity[:20]}). Run it as before, or start again with --overwrite."
     )
 
 

@@ -11,7 +11,8 @@ from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.options.config import Options
 from algoray.runner.system.machine import local_cpus, local_gpus
 from algoray.runner.wording import counted
-from algoray.trials.messages import Layout, Plan
+from algoray.trials.messages import Layout
+from algoray.trials.plan import Plan
 from algoray.trials.requirements import check_batch
 
 

@@ -15,8 +15,8 @@ import psutil
 from algoray.runner.errors import StorageError, UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import exclusive, require_writable, writing
+from algoray.trials.folder.records import has_records, remove_records
 from algoray.trials.ownership import OWNER, holds, owner
-from algoray.trials.stored import has_records, remove_records
 
 # A bucket has no locks, so its owner shows that it lives by writing this often.
 _LEASE_S = 2.0
@@ -112,7 +112,7 @@ def _leased(held: FolderLock) -> Iterator[None]:
 
     def keep() -> None:
         while not ended.wait(_LEASE_S):
-            with suppress(OSError), storage.impatient():
+            with suppress(OSError), storage.no_retry():
                 store.write(_LEASE, secrets.token_hex(8))
 
     keeper = threading.Thread(target=keep, daemon=True)
@@ -122,7 +122,7 @@ def _leased(held: FolderLock) -> Iterator[None]:
     finally:
         ended.set()
         keeper.join()
-        with suppress(OSError), storage.impatient():
+        with suppress(OSError), storage.no_retry():
             if held.held():
                 store.remove(_LEASE)
                 store.remove(OWNER)

@@ -31,7 +31,7 @@ class View(Protocol):
 
     def say(self, text: str) -> None: ...
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         """Take rank 0's statuses since the last call, and return what is asked of the workers."""
 
 
@@ -54,7 +54,7 @@ class Monitor:
 
     def tick(self) -> None:
         """Exchange news; raises whatever ends the attempt early."""
-        self.steer(self.view.follow(self._read()))
+        self.send_control(self.view.on_status(self._read()))
         failed = [status for status in self.statuses if status.failure]
         if failed:
             # The failure that explains the others.
@@ -66,7 +66,7 @@ class Monitor:
             raise SuspendedError("Stopped. Carry on with --resume.")
         self._check_progress()
 
-    def steer(self, control: Control) -> None:
+    def send_control(self, control: Control) -> None:
         if (control := self.control | control) != self.control:
             self.control = control
             for rank in range(self.layout.workers):

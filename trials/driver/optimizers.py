@@ -2,11 +2,11 @@
 
 from algoray.algorithms.optimizer import Reference
 from algoray.algorithms.optimizer_source import read_source
-from algoray.compat.traits import Traits
-from algoray.trials.messages import Entry
+from algoray.compat.code.traits import Traits
+from algoray.trials.plan import SubmissionSource
 
 
-def optimizer_entry(reference: Reference) -> Entry:
+def read_optimizer(reference: Reference) -> SubmissionSource:
     source = read_source(reference)
     traits = Traits(
         frameworks=(source.framework,) if source.framework else ("jax", "pytorch"),
@@ -15,4 +15,4 @@ def optimizer_entry(reference: Reference) -> Entry:
         may_shard=True,
         unclear=source.framework is None,
     )
-    return Entry(source.name, source.bundle, traits, reference.attribute)
+    return SubmissionSource(source.name, source.bundle, traits, reference.attribute)

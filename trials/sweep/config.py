@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from algoray.runner.options.config import Count, Duration, Options, Seconds
+from algoray.runner.options.config import Count, Duration, Hours, Margin, Options
 from algoray.runner.options.hyperparameters import Point
 from algoray.trials.sweep.giving_up import DEFAULT_MARGIN
 
@@ -57,9 +57,9 @@ class SweepConfig(Options, frozen=True):
     """Checkpoint and stop the whole sweep after this long, such as `90m` or `2d`."""
     prune: bool = True
     """Stop or skip the trials that cannot change a workload's time."""
-    max_gpu_hours: Seconds | None = None
+    max_gpu_hours: Hours | None = None
     """Checkpoint and stop the whole sweep once this command has held GPUs for so many hours."""
-    give_up: Annotated[Annotated[Seconds, Field(ge=1)] | None, BeforeValidator(_margin)] = None
+    give_up: Annotated[Margin | None, BeforeValidator(_margin)] = None
     """Stop a trial that is far behind every published hit; a margin other than 2 may follow."""
     scheduler: Annotated[Any, _named("asha")] = None
     """`asha` also stops trials that lag behind their siblings; outside the rules."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from algoray.runner.errors import AlgorayError
 from algoray.runner.records import calibration
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
 
 # The share of their budgets that the published self-tuning trials used, and the share of those

@@ -10,10 +10,10 @@ from algoray.runner.errors import UsageError
 from algoray.runner.options.config import RunConfig
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
-from algoray.trials import stored
 from algoray.trials.driver import folder, lock
-from algoray.trials.messages import Plan
-from algoray.trials.sweep.planning import Design
+from algoray.trials.folder import records
+from algoray.trials.plan import Plan
+from algoray.trials.sweep.planning import SweepPlan
 from algoray.trials.sweep.points import Place
 from algoray.trials.sweep.pruning import still_pruned
 from algoray.trials.sweep.trial import SweepTrial
@@ -29,14 +29,14 @@ def trial_folders(location: str) -> list[str]:
     return [storage.join(location, name) for name in names]
 
 
-def _record_folder(design: Design, workload: str) -> str:
+def _record_folder(sweep: SweepPlan, workload: str) -> str:
     # Here, scorers look only at folders that are named like trials.
-    name = f"{workload}_{design.config.framework}"
-    return storage.join(design.config.out, design.name, "study_0", name, ".sweep")
+    name = f"{workload}_{sweep.config.framework}"
+    return storage.join(sweep.config.out, sweep.name, "study_0", name, ".sweep")
 
 
-def was_swept(design: Design, workload: str) -> bool:
-    with storage.opened(_record_folder(design, workload)) as store:
+def was_swept(sweep: SweepPlan, workload: str) -> bool:
+    with storage.opened(_record_folder(sweep, workload)) as store:
         return store.read(_RECORD) is not None
 
 
@@ -45,23 +45,23 @@ class WorkloadFolders:
 
     def __init__(
         self,
-        design: Design,
+        sweep: SweepPlan,
         workload: str,
         stack: ExitStack,
         group: str = "",
         seed: int | None = None,
     ) -> None:
-        self._design, self._workload, self._group = design, workload, group
-        config = design.config
-        self._root = storage.join(config.out, design.name)
+        self._sweep, self._workload, self._group = sweep, workload, group
+        config = sweep.config
+        self._root = storage.join(config.out, sweep.name)
         self._name = f"{workload}_{config.framework}"
-        self.store = stack.enter_context(lock.locked(_record_folder(design, workload))).store
+        self.store = stack.enter_context(lock.locked(_record_folder(sweep, workload))).store
         if not (config.resume or config.overwrite) and (used := next(self._existing(), None)):
             raise UsageError(
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
                 f"replace all trials of {workload}, or choose another --out."
             )
-        self.seed = self._settle_seed(secrets.randbits(31) if seed is None else seed)
+        self.seed = self._resolve_seed(secrets.randbits(31) if seed is None else seed)
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
@@ -72,7 +72,7 @@ class WorkloadFolders:
         points = {
             place: start.hparams for place, start in begun.items() if start.hparams is not None
         }
-        plans = design.plans(workload, self.seed, points)
+        plans = sweep.plans(workload, self.seed, points)
         if begun and "official_faults" not in config.model_fields_set:
             # Trials that have yet to start must train as their siblings did.
             faults = next(iter(begun.values())).official_faults
@@ -86,8 +86,8 @@ class WorkloadFolders:
         for study in studies:
             yield from trial_folders(storage.join(self._root, study, self._name))
 
-    def _settle_seed(self, otherwise: int) -> int:
-        config = self._design.config
+    def _resolve_seed(self, otherwise: int) -> int:
+        config = self._sweep.config
         if not config.resume or (text := self.store.read(_RECORD)) is None:
             return otherwise if config.seed is None else config.seed
         path = storage.join(self.store.location, _RECORD)
@@ -99,7 +99,7 @@ class WorkloadFolders:
             raise UsageError(
                 f"{path} cannot be read: {error}. Restore it, or use --overwrite."
             ) from None
-        now = json.loads(strict_json({"seed": seed, **self._design.outline()}))
+        now = json.loads(strict_json({"seed": seed, **self._sweep.outline()}))
         grown = [name for name in ("studies", "trials") if now[name] > before.get(name, 0)]
         if changed := [k for k in now if now[k] != before.get(k) and k not in grown]:
             name = changed[0]
@@ -118,21 +118,21 @@ class WorkloadFolders:
         found = {}
         for location in self._existing():
             with storage.opened(location) as store:
-                if start := stored.stored_start(store):
+                if start := records.stored_start(store):
                     found[start["config"].study, start["config"].trial] = start["config"]
         return found
 
     def _read(self, plan: Plan, begun: Collection[Place]) -> SweepTrial:
         """Return the trial, with its result if it is finished; nothing is changed."""
         result, known = None, (plan.config.study, plan.config.trial) in begun
-        if self._design.config.resume:
+        if self._sweep.config.resume:
             with storage.opened(plan.folder) as store:
-                plan, result = folder.admit(plan, store)
-        return SweepTrial(plan, result, self._group, self._design.space, begun=known)
+                plan, result = folder.check_resumable(plan, store)
+        return SweepTrial(plan, result, self._group, self._sweep.space, begun=known)
 
     def _prune_afresh(self) -> None:
         """Have pruned trials run on, unless the real outcomes of the others still rule them out."""
-        config, ended = self._design.config, {t: t.result for t in self.trials if t.result}
+        config, ended = self._sweep.config, {t: t.result for t in self.trials if t.result}
         pruned_at_s = {
             t.planned: r.submission_time_s for t, r in ended.items() if r.ended_by == "pruned"
         }
@@ -158,7 +158,7 @@ class WorkloadFolders:
             if keep and location != keep.plan.folder:
                 folder.remove_trial(location)
         self.replaces = False
-        record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._design.outline()}
+        record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._sweep.outline()}
         plan = self.trials[0].plan
         record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
         with writing(self.store.location):

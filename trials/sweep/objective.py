@@ -8,7 +8,7 @@ from typing import Literal
 from algoray.runner.errors import UsageError
 from algoray.runner.progress import Row
 from algoray.runner.records.result import Result
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
 
 _ENDINGS: dict[Literal["min", "max"], tuple[str, ...]] = {

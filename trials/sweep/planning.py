@@ -16,8 +16,8 @@ from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.options.search_space import SearchSpace
-from algoray.trials.driver.plan import make_plan
-from algoray.trials.messages import Entry, Plan
+from algoray.trials.driver.planning import make_plan
+from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.sweep import points
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.points import Place
@@ -28,11 +28,11 @@ MOST_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
-class Design:
+class SweepPlan:
     """A sweep with its defaults filled in; only the seed may still be open."""
 
     config: SweepConfig
-    entry: Entry
+    submission: SubmissionSource
     workloads: tuple[str, ...]
     studies: int
     trials: int
@@ -53,7 +53,7 @@ class Design:
 
     @property
     def name(self) -> str:
-        return self.config.name or self.entry.name
+        return self.config.name or self.submission.name
 
     def plans(
         self, workload: str, seed: int | None = None, begun: Mapping[Place, Point] = {}
@@ -87,7 +87,7 @@ class Design:
                 "hparams": point if point is None else point | config.set,
             }
             run = RunConfig(**shared | own, workload=workload, study=study, trial=trial)
-            plan = make_plan(run, self.entry, local=self.local)
+            plan = make_plan(run, self.submission, local=self.local)
             plans.append(dataclasses.replace(plan, departures=(*plan.departures, *departures)))
         return plans
 
@@ -98,7 +98,7 @@ def trial_seed(seed: int, workload: str, study: int, trial: int) -> int:
     return int.from_bytes(digest[:4]) >> 1
 
 
-def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
+def plan_sweep(config: SweepConfig, submission: SubmissionSource, *, local: bool) -> SweepPlan:
     """Check settled options, and fill in the official counts."""
     implied: dict[str, Any] = {}
     if config.search_space is not None or config.grid:
@@ -137,7 +137,7 @@ def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
             "size, real data and the official target. Add --time-scale auto, or leave it out."
         )
     workloads = expand_workloads(config.workloads)
-    space = points.with_fixed(_space(config, entry), config.set) if external else None
+    space = points.with_fixed(_space(config, submission), config.set) if external else None
     one_study = config.grid or (external and config.workloads == ("qualification",))
     studies = config.studies or config.seeds or (1 if one_study else 3)
     trials = config.trials or (5 if external else 1)
@@ -146,7 +146,7 @@ def design(config: SweepConfig, entry: Entry, *, local: bool) -> Design:
         trials = len(space.points)
     if (count := len(workloads) * studies * trials) > MOST_TRIALS:
         raise UsageError(f"{count:,} trials are over the limit of {MOST_TRIALS:,}. Ask for fewer.")
-    return Design(config, entry, workloads, studies, trials, space, local)
+    return SweepPlan(config, submission, workloads, studies, trials, space, local)
 
 
 def expand_workloads(names: Sequence[str]) -> tuple[str, ...]:
@@ -161,17 +161,17 @@ def expand_workloads(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(workloads))
 
 
-def own_space(entry: Entry) -> SearchSpace | None:
+def own_space(submission: SubmissionSource) -> SearchSpace | None:
     """Return the search space that comes with a submission, if one does."""
-    if entry.optimizer:
+    if submission.optimizer:
         return None
-    if entry.bundle is None:
-        return search_space.parse_search_space(find_algorithm(entry.name).search_space)
-    beside = entry.bundle.entry.with_name(SEARCH_SPACE)
+    if submission.bundle is None:
+        return search_space.parse_search_space(find_algorithm(submission.name).search_space)
+    beside = submission.bundle.entry.with_name(SEARCH_SPACE)
     return search_space.load_search_space(beside) if beside.exists() else None
 
 
-def _space(config: SweepConfig, entry: Entry) -> SearchSpace:
+def _space(config: SweepConfig, submission: SubmissionSource) -> SearchSpace:
     given = config.search_space
     if config.hparams is not None:
         if given is not None:
@@ -181,7 +181,7 @@ def _space(config: SweepConfig, entry: Entry) -> SearchSpace:
         return search_space.load_search_space(Path(given))
     if given is not None:
         return search_space.parse_search_space(given)
-    if space := own_space(entry):
+    if space := own_space(submission):
         return space
     if config.set:
         return search_space.PointList(({},))

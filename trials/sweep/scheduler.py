@@ -16,9 +16,9 @@ from algoray.runner.progress import Ending, Progress
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
-from algoray.trials import stored
 from algoray.trials.driver import lock
 from algoray.trials.driver.interrupts import Interrupts
+from algoray.trials.folder import records
 from algoray.trials.mailbox import Mailbox
 from algoray.trials.messages import Ended, Notice, WorkerStatus
 from algoray.trials.outcome import result_of
@@ -125,17 +125,17 @@ class SweepScheduler:
         """Take the trials' news, and send each what follows from it."""
         for key, message in self.mailbox.receive(self.address):
             if trial := self.running.get(key):
-                self._hear(trial, message)
+                self._receive(trial, message)
         self._check_limits()
         control = self._control()
         for trial in self.running.values():
             bound_s = self._chooser.bound_s(trial.planned) if self.config.prunes else math.inf
-            self.steer(
+            self.send_control(
                 trial, control | Control(bound_s) if bound_s < trial.planned.budget_s else control
             )
         self.view.show(self.trials)
 
-    def steer(self, trial: SweepTrial, control: Control) -> None:
+    def send_control(self, trial: SweepTrial, control: Control) -> None:
         if (control := trial.control | control) != trial.control:
             trial.control = control
             self.mailbox.send(trial.key, control)
@@ -146,7 +146,7 @@ class SweepScheduler:
             self._leave(trial)
             self._record(trial, "scheduler")
         elif trial.running:
-            self.steer(trial, Control(stop="scheduler"))
+            self.send_control(trial, Control(stop="scheduler"))
 
     def ended(self, trial: SweepTrial, ending: Ended) -> None:
         if ending.paused:
@@ -167,7 +167,7 @@ class SweepScheduler:
         del self.running[trial.key]
         self._chooser.failed(trial.planned)  # Frees its place, and settles nothing.
 
-    def _hear(self, trial: SweepTrial, message: WorkerStatus | Notice | Ended) -> None:
+    def _receive(self, trial: SweepTrial, message: WorkerStatus | Notice | Ended) -> None:
         if isinstance(message, Notice):
             self.view.say(f"{trial.label}: {message.text}")
         elif isinstance(message, Ended):
@@ -181,7 +181,7 @@ class SweepScheduler:
             if message.new_evaluations and self.config.objective:
                 self._require_objective(trial)
             if message.new_evaluations and self._far_behind(trial):
-                self.steer(trial, Control(stop="gave_up"))
+                self.send_control(trial, Control(stop="gave_up"))
 
     def _require_objective(self, trial: SweepTrial) -> None:
         """Stop at the first evaluation, which is the first that says what a workload measures."""
@@ -250,9 +250,9 @@ class SweepScheduler:
         """Return the trial's record of this error, writing it unless old results would be lost."""
         with suppress(AlgorayError, OSError):
             with storage.opened(trial.plan.folder) as store:
-                began = stored.carries_on(trial.plan, store)
-                own = stored.stored_result(store) if began else None
-                if own and (own.error == error or stored.is_final(trial.plan, own)):
+                began = records.resume_record(trial.plan, store)
+                own = records.stored_result(store) if began else None
+                if own and (own.error == error or records.is_final(trial.plan, own)):
                     return own
             if began or not self._folders[trial].replaces:
                 with lock.locked(trial.plan.folder) as held:

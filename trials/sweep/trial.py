@@ -16,10 +16,11 @@ from algoray.runner.progress import Row
 from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
-from algoray.trials import stored
 from algoray.trials.driver.monitor import Launcher
+from algoray.trials.folder import records
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Ended, Layout, Notice, Plan, WorkerStatus
+from algoray.trials.messages import Ended, Layout, Notice, WorkerStatus
+from algoray.trials.plan import Plan
 from algoray.trials.run import run_trial
 from algoray.trials.sweep.pruning import PlannedTrial
 
@@ -66,7 +67,7 @@ class SweepTrial:
             return last is None or any(row["global_step"] == last for row in rows)
 
         with storage.opened(self.plan.folder) as store:
-            if whole(rows := stored.evaluations(store)):
+            if whole(rows := records.evaluations(store)):
                 return rows
             if whole(saved := saved_progress(store).evaluations):
                 return saved
@@ -94,7 +95,7 @@ class Relay:
     def say(self, text: str) -> None:
         self.tell(Notice(text))
 
-    def follow(self, news: Sequence[WorkerStatus]) -> Control:
+    def on_status(self, news: Sequence[WorkerStatus]) -> Control:
         for status in news:
             self.tell(status)
         self.on_news(news)

@@ -15,7 +15,6 @@ from algoray.runner.clock import Clock
 from algoray.runner.data import Source
 from algoray.runner.errors import AlgorayError, SuspendedError, UsageError
 from algoray.runner.evaluation import Evaluator
-from algoray.runner.learner import Learner
 from algoray.runner.loop import WARM_UP_STEPS, Loop
 from algoray.runner.progress import Progress, Row
 from algoray.runner.queue import InputQueue
@@ -23,15 +22,18 @@ from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.measurements import MetricsLogger
 from algoray.runner.records.result import RESULT
 from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
+from algoray.runner.submission import SubmissionRunner
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
 from algoray.runner.system.machine import processor
 from algoray.runner.trainer import State
-from algoray.trials import departures, outcome, ownership, saved, stored
-from algoray.trials.messages import Plan, WorkerStatus
+from algoray.trials import departures, outcome, ownership, saved_weights
+from algoray.trials.folder import records
+from algoray.trials.messages import WorkerStatus
+from algoray.trials.plan import Plan
 from algoray.trials.sources import open_source
 from algoray.trials.worker import calibrating, preflight
-from algoray.trials.worker.assembly import Assembly, assemble
+from algoray.trials.worker.components import WorkerComponents, assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import Feed, choose_feed
 from algoray.trials.worker.profiling import Profiler
@@ -56,19 +58,19 @@ def train(plan: Plan, context: WorkerContext) -> Calibration | None:
         if plan.config.time_scale == "auto":
             setting = calibrating.setting_of(plan, context)
             if not (
-                known := context.peers.decide(lambda: calibrating.recall(plan, setting, store))
+                known := context.peers.broadcast(lambda: calibrating.recall(plan, setting, store))
             ):
                 return calibrating.calibrate(plan, context, source, replace=False)
             plan = replace(plan, calibration=known)
         feed = choose_feed(plan, context, source)
         code = UserCode(plan, context, store, stack)
-        parts = assemble(plan, context, source, stack, code.project)
-        preflight.check_collective(context, parts.trainer)
-        attempt = _Attempt(plan, context, store, source, parts, code)
+        components = assemble(plan, context, source, stack, code.project)
+        preflight.check_collective(context, components.trainer)
+        attempt = _Attempt(plan, context, store, source, components, code)
         attempt.start(stack)
         position = attempt.progress.batches_drawn
-        stream = stack.enter_context(feed(parts.share, position))
-        attempt.queue.connect(stream, source.train_batch(plan.seed, position, parts.share))
+        stream = stack.enter_context(feed(components.shard, position))
+        attempt.queue.connect(stream, source.train_batch(plan.seed, position, components.shard))
         attempt.run()
         attempt.finish(feed)
     return None
@@ -109,30 +111,30 @@ class _Attempt:
         context: WorkerContext,
         store: storage.Store,
         source: Source,
-        parts: Assembly,
+        components: WorkerComponents,
         code: UserCode,
     ) -> None:
         self._plan, self._context, self._store = plan, context, store
-        self._source, self._parts, self._code = source, parts, code
+        self._source, self._components, self._code = source, components, code
         self._peers = context.peers
         self._logger: MetricsLogger | None = None
         self._profiler: Profiler | None = None
         self._begun = False
         self._pushed: dict[str, tuple[int, float]] = {}
         self.progress = Progress()
-        self.queue = InputQueue(self.progress, parts.trainer.place)
+        self.queue = InputQueue(self.progress, components.trainer.place)
         self._clock = Clock(
             self.progress,
             self._peers,
-            parts.trainer.wait,
+            components.trainer.wait,
             time.perf_counter,
             plan.time_scale or 1.0,
         )
         self._evaluate = Evaluator(
-            parts.trainer,
+            components.trainer,
             source,
             plan.facts.metric,
-            parts.eval_share,
+            components.eval_shard,
             self._peers,
             plan.seed,
             self._evaluating,
@@ -140,53 +142,58 @@ class _Attempt:
 
     def start(self, stack: ExitStack) -> None:
         """Make the state, from the newest checkpoint if there is one, and open the records."""
-        plan, parts, store, peers = self._plan, self._parts, self._store, self._peers
-        submission, config = parts.submission, plan.config
+        plan, components, store, peers = self._plan, self._components, self._store, self._peers
+        submission, config = components.submission, plan.config
         if config.profile:
             traces = store.path / _TRACES if peers.leads else None
-            self._profiler = Profiler(parts.trainer, traces, config.max_steps)
+            self._profiler = Profiler(components.trainer, traces, config.max_steps)
             submission = stack.enter_context(closing(self._profiler)).wrap(submission)
-        parts.workload.evaluator = lambda params, model_state: self._evaluate(
+        components.workload.evaluator = lambda params, model_state: self._evaluate(
             State(None, params, model_state), ("eval_train", "validation", "test")
         )
-        keys = parts.trainer.keys(plan.seed, config.ruleset)
-        self._learner = learner = Learner(
-            submission, parts.workload, parts.hyperparameters, keys, self.queue, self._receive_model
+        keys = components.trainer.keys(plan.seed, config.ruleset)
+        self._runner = runner = SubmissionRunner(
+            submission,
+            components.workload,
+            components.hyperparameters,
+            keys,
+            self.queue,
+            self._receive_model,
         )
         self._checkpoints = self._open_checkpoints()
-        resuming = peers.decide(lambda: stored.carries_on(plan, store) is not None)
-        if resuming and (restored := self._checkpoints.restore(learner.release_state)):
-            learner.state, progress = restored
+        resuming = peers.broadcast(lambda: records.resume_record(plan, store) is not None)
+        if resuming and (restored := self._checkpoints.restore(runner.release_state)):
+            runner.state, progress = restored
             vars(self.progress).update(vars(progress))
         stack.callback(self._checkpoints.wait)
         if peers.leads:
-            self._logger = MetricsLogger(self.progress, parts.trainer.hold)
-            parts.workload.attach_metrics_logger(stack.enter_context(closing(self._logger)))
+            self._logger = MetricsLogger(self.progress, components.trainer.hold)
+            components.workload.attach_metrics_logger(stack.enter_context(closing(self._logger)))
             stack.callback(self._push_last_records)
         self._hardware = self._note_hardware()
         # What `--overwrite` replaces stays until the first step has been taken.
-        self.progress.preemptions = peers.decide(
-            lambda: 0 if stored.replaces(plan, store) else self._begin(resuming)
+        self.progress.preemptions = peers.broadcast(
+            lambda: 0 if records.replaces(plan, store) else self._begin(resuming)
         )
         self._note_departures()
         self._before = copy.copy(self.progress)
 
     def _receive_model(self, params: Any, model_state: Any) -> tuple[Any, Any]:
-        self._parts.trainer.note_model(params)
-        self._workload_had = set(vars(self._parts.workload))
+        self._components.trainer.note_model(params)
+        self._workload_had = set(vars(self._components.workload))
         plan = self._plan
         if plan.config.init_from:
             try:
-                with saved.found_at(plan.config.init_from) as found:
+                with saved_weights.found_at(plan.config.init_from) as found:
                     return found.put_into((params, model_state), pmap=plan.pmap)
             except UsageError:
                 # A trial with a checkpoint of its own outlives the one that it started from.
-                if not (stored.carries_on(plan, self._store) and finished(self._store)):
+                if not (records.resume_record(plan, self._store) and finished(self._store)):
                     raise
         return params, model_state
 
     def _note_hardware(self) -> dict[str, Any]:
-        gathered = self._peers.gather(self._parts.trainer.device_names())
+        gathered = self._peers.gather(self._components.trainer.device_names())
         names = [name for own in gathered for name in own]
         earlier = [used for used in self.progress.devices if used != names]
         self.progress.devices = [*earlier, names]
@@ -195,12 +202,12 @@ class _Attempt:
         return hardware | ({"earlier_devices": earlier} if earlier else {})
 
     def _note_departures(self) -> None:
-        plan, parts = self._plan, self._parts
+        plan, components = self._plan, self._components
         names, nodes = self._hardware["devices"], self._hardware["nodes"]
         found = [
             *(text for text in self.progress.departures if not text.startswith("max_steps:")),
-            *departures.of_hardware(plan, parts.hardware, names, nodes),
-            *(f"settings: {text}" for text in parts.trainer.missed_settings),
+            *departures.of_hardware(plan, components.hardware, names, nodes),
+            *(f"settings: {text}" for text in components.trainer.missed_settings),
             *self._source.departures,
             *(f"init_from: the weights of {trial}" for trial in [plan.config.init_from] if trial),
             *departures.of_plan(plan),
@@ -208,36 +215,40 @@ class _Attempt:
         self.progress.departures = list(dict.fromkeys(found))
 
     def _open_checkpoints(self) -> Checkpoints:
-        parts = self._parts
+        components = self._components
         checkpoints = Checkpoints(
             self._store,
             self._plan.config.keep_checkpoints,
             self._peers,
-            parts.trainer.codec,
+            components.trainer.codec,
             fixtures={
-                "workload": parts.workload,
+                "workload": components.workload,
                 "queue": self.queue,
-                "eval_results": self._learner.eval_results,
-                **({} if parts.hyperparameters is None else {"point": parts.hyperparameters}),
+                "eval_results": self._runner.eval_results,
+                **(
+                    {}
+                    if components.hyperparameters is None
+                    else {"point": components.hyperparameters}
+                ),
             },
             data_fingerprint=self._source.fingerprint,
-            devices=parts.share.devices,
-            batch_size=parts.share.batch_size,
+            devices=components.shard.devices,
+            batch_size=components.shard.batch_size,
             warn=self._context.warn,
-            eval_batch_size=parts.eval_share.batch_size,
+            eval_batch_size=components.eval_shard.batch_size,
             fence=lambda: ownership.fence(self._store, self._context.attempt),
             # On CPUs it would take cores from the steps, and across nodes their network.
-            background=parts.hardware.gpu and len(self._context.layout.per_node) == 1,
+            background=components.hardware.gpu and len(self._context.layout.per_node) == 1,
         )
         if checkpoints.keep or self._plan.config.resume:
-            checkpoints.survey(self._learner.state, self._workload_had)
+            checkpoints.survey(self._runner.state, self._workload_had)
         return checkpoints
 
     def _begin(self, resuming: bool = False) -> int:
         plan, store = self._plan, self._store
         ownership.fence(store, self._context.attempt)
-        batch_size = self._parts.share.batch_size
-        earlier = stored.begin(plan, store, batch_size=batch_size, hardware=self._hardware)
+        batch_size = self._components.shard.batch_size
+        earlier = records.begin(plan, store, batch_size=batch_size, hardware=self._hardware)
         with writing(store.location):
             trackers: list[Tracker] = [
                 TensorBoard(store.path, self.progress.step if resuming else None)
@@ -252,9 +263,9 @@ class _Attempt:
         return earlier
 
     def run(self) -> None:
-        parts, context, progress = self._parts, self._context, self.progress
+        components, context, progress = self._components, self._context, self.progress
         # This compiles something of ours at first, which must not be charged.
-        parts.trainer.mark(self._learner.state)
+        components.trainer.mark(self._runner.state)
         self._schedule, self._warm_from = self._plan.schedule, progress.step + WARM_UP_STEPS
         self._pace = calibrating.PaceCheck(self._plan, progress.step, context.warn)
         self._saved, self._rows_sent = copy.copy(progress), 0
@@ -265,22 +276,22 @@ class _Attempt:
             Loop(
                 self._schedule,
                 self.progress,
-                self._learner,
+                self._runner,
                 self._peers,
                 self._clock,
                 lambda: context.control,
-                parts.trainer.mark,
+                components.trainer.mark,
                 self._evaluate,
                 self._log,
                 self._save,
             ).run()
         except SuspendedError:
             # The first rank to leave ends the attempt, and with it a write in the background.
-            self._peers.decide(self._checkpoints.wait)
+            self._peers.broadcast(self._checkpoints.wait)
             raise
 
     def _status(self, status: WorkerStatus) -> WorkerStatus:
-        progress, clock_s, phase = self.progress, self._clock.glance(), status.phase
+        progress, clock_s, phase = self.progress, self._clock.elapsed_s(), status.phase
         if self._peers.leads:
             self._pace.observe(progress.step, clock_s)
         sent, self._rows_sent = self._rows_sent, self._rows_saved * self._peers.leads
@@ -313,7 +324,7 @@ class _Attempt:
         if self._logger:
             self._claim()
             self._logger.log_evaluation(row)
-            if len(self.progress.evaluations) == 1 and (unread := sorted(self._parts.unread)):
+            if len(self.progress.evaluations) == 1 and (unread := sorted(self._components.unread)):
                 self._context.warn(f"{_UNREAD_SO_FAR}{', '.join(unread)}. Are they misspelt?")
 
     def _save(self) -> None:
@@ -327,10 +338,10 @@ class _Attempt:
         self._push_records()
         if self._checkpoints.keep:
             now = copy.copy(self.progress)
-            self._checkpoints.save(self._learner.state, now, lambda: setattr(self, "_saved", now))
+            self._checkpoints.save(self._runner.state, now, lambda: setattr(self, "_saved", now))
             if stopping:
                 # The first rank to stop ends the attempt, so none may before this one counts.
-                self._peers.decide(self._checkpoints.wait)
+                self._peers.broadcast(self._checkpoints.wait)
         self._rows_saved = len(self.progress.evaluations)
         self._context.enter("saving" if self.progress.ending else "training")
 
@@ -347,16 +358,16 @@ class _Attempt:
                 self._pushed[path.name] = size, now
 
     def _push_last_records(self) -> None:
-        with suppress(OSError, AlgorayError), storage.impatient():
+        with suppress(OSError, AlgorayError), storage.no_retry():
             if self._begun and ownership.holds(self._store, self._context.attempt):
                 self._push_records(last=True)
 
     def finish(self, feed: Feed) -> None:
-        plan, parts, context = self._plan, self._parts, self._context
+        plan, components, context = self._plan, self._components, self._context
         self._checkpoints.wait()
         if self._profiler:
             self._profiler.close()
-        digest = outcome.weights_digest(parts.trainer.weights(self._learner.state))
+        digest = outcome.weights_digest(components.trainer.weights(self._runner.state))
         feed.advise(self.progress.raw_submission_s - self._before.raw_submission_s)
         workers = self._peers.gather(self._describe())
         if not self._logger:
@@ -366,7 +377,7 @@ class _Attempt:
         result = outcome.result_of(
             self._code.as_run(),
             self.progress,
-            batch_size=parts.share.batch_size,
+            batch_size=components.shard.batch_size,
             weights_digest=digest,
             warnings=[w for w in context.warnings if not w.startswith(_UNREAD_SO_FAR)],
             hardware={
@@ -390,7 +401,7 @@ class _Attempt:
         return {
             "node": self._context.rank_info.host,
             "gpu_ids": list(self._context.gpu_ids),
-            "device_bytes": self._parts.trainer.peak_device_bytes(),
+            "device_bytes": self._components.trainer.peak_device_bytes(),
             "host_bytes": peak if sys.platform == "darwin" else peak * 1024,
-            "unread": self._parts.unread,
+            "unread": self._components.unread,
         }

@@ -9,8 +9,8 @@ from algoray.runner.records import calibration
 from algoray.runner.records.calibration import Calibration
 from algoray.runner.system import storage
 from algoray.runner.system.machine import local_gpus, processor
-from algoray.trials import stored
-from algoray.trials.messages import Plan
+from algoray.trials.folder import records
+from algoray.trials.plan import Plan
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import choose_feed
 from algoray.trials.worker.step_timing import Length, time_steps
@@ -32,7 +32,7 @@ def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
 
 def recall(plan: Plan, setting: dict[str, Any], store: storage.Store) -> Calibration | None:
     """Return the calibration with which this trial began here, else that of its results' root."""
-    began = (stored.carries_on(plan, store) or {}).get("calibration")
+    began = (records.resume_record(plan, store) or {}).get("calibration")
     for known in (began and Calibration(**began), plan.calibration):
         if known and known.setting == setting:
             return known
@@ -50,7 +50,7 @@ def calibrate(plan: Plan, context: WorkerContext, source: Source, *, replace: bo
         step_s=timed.step_s,
         steps=timed.steps,
     )
-    return context.peers.decide(
+    return context.peers.broadcast(
         lambda: calibration.keep(plan.config.out, measured, replace=replace)
     )
 

@@ -105,7 +105,7 @@ class _Heartbeat:
         self.lines: deque[str] = deque(maxlen=_LINES_HELD)
 
     def __enter__(self) -> None:
-        self._hear()
+        self._receive()
         self._thread.start()
 
     def __exit__(self, *_: object) -> None:
@@ -137,7 +137,7 @@ class _Heartbeat:
         inner = traceback.StackSummary.extract(frames, limit=_FRAMES_SHOWN, lookup_lines=False)
         return ", called from ".join(f"{f.name} ({f.filename}:{f.lineno})" for f in inner)
 
-    def _hear(self) -> None:
+    def _receive(self) -> None:
         context = self._context
         for control in context.mailbox.receive(worker_address(context.attempt, context.peers.rank)):
             context.control |= control
@@ -149,7 +149,7 @@ class _Heartbeat:
                 lost = WorkerLostError(f"{context.node} cannot reach another worker's node.")
             with suppress(WorkerLostError):  # A mailbox that is out of reach may come back.
                 self.send(failure=lost)
-                self._hear()
+                self._receive()
             if context.control.abort and context.own_process:
                 shutil.rmtree(self._scratch, ignore_errors=True)
                 os._exit(1)  # The trainer may be stuck in a collective, where nothing reaches it.

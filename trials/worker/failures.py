@@ -41,7 +41,7 @@ def _traceback(error: BaseException) -> str:
         start = start.tb_next
     shown = traceback.TracebackException(type(error), error, start or error.__traceback__)
     if start:
-        importing = f"{os.sep}compat{os.sep}importing.py"
+        importing = f"{os.sep}code{os.sep}importing.py"
         shown.stack[:] = [
             frame
             for frame in shown.stack

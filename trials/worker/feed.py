@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from algoray.runner.data import Batch, Share, Source
+from algoray.runner.data import Batch, BatchShard, Source
 from algoray.runner.queue import Stream
-from algoray.trials.messages import Plan
+from algoray.trials.plan import Plan
 from algoray.trials.sources import Opener, open_source, opener
 from algoray.trials.worker import loader_counts
 from algoray.trials.worker.context import WorkerContext
@@ -35,19 +35,19 @@ class Feed:
     waited_s: float = 0.0
 
     @contextmanager
-    def __call__(self, share: Share, position: int) -> Iterator[Stream]:
+    def __call__(self, shard: BatchShard, position: int) -> Iterator[Stream]:
         """Yield all batches after the first `position`."""
         seed, source = self.plan.seed, self.source
 
         def make(index: int) -> Batch:
-            return source.train_batch(seed, index, share)
+            return source.train_batch(seed, index, shard)
 
         if self.loaders:
             maker = BatchMaker(
                 self.reopen,
                 source.fingerprint,
                 seed,
-                share,
+                shard,
                 position,
                 self.plan.config.loader_placement == "any",
             )
@@ -58,7 +58,7 @@ class Feed:
         elif _is_quick(make, position):
             # Several ranks might judge differently, and must issue their work in one order.
             yield Stream(
-                map(make, itertools.count(position)), _TOGETHER if share.workers == 1 else 1
+                map(make, itertools.count(position)), _TOGETHER if shard.workers == 1 else 1
             )
         else:
             with ThreadPoolExecutor(1) as pool:

@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from algoray.runner.data import Share, Source
+from algoray.runner.data import BatchShard, Source
 from algoray.runner.errors import AlgorayError
 from algoray.runner.options.config import cache_home
 from algoray.runner.queue import Stream
@@ -22,7 +22,8 @@ from algoray.runner.system.files import strict_json, write_atomically
 from algoray.runner.system.machine import local_cpus, local_gpus, processor
 from algoray.runner.trainer import RankInfo
 from algoray.runner.wording import counted
-from algoray.trials.messages import Layout, Plan
+from algoray.trials.messages import Layout
+from algoray.trials.plan import Plan
 from algoray.trials.sources import Opener
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.loader_rates import batch_cpu_s, loaders_per_s
@@ -80,24 +81,24 @@ def automatic(plan: Plan, context: WorkerContext, source: Source, reopen: Opener
     peers, layout = context.peers, context.layout
     batch_size = plan.known_batch_size() or plan.facts.batch_size
     batch_size = math.ceil(batch_size / layout.devices) * layout.devices
-    share = Share(batch_size, peers.rank, layout.workers, layout.devices_per_worker)
-    setting = _setting(plan, layout, source, share) if peers.leads else {}
-    if not (choice := peers.decide(lambda: _recall(setting))):
-        cpu_s = max(peers.gather(batch_cpu_s(source, share, within_s=0.05)))
+    shard = BatchShard(batch_size, peers.rank, layout.workers, layout.devices_per_worker)
+    setting = _setting(plan, layout, source, shard) if peers.leads else {}
+    if not (choice := peers.broadcast(lambda: _recall(setting))):
+        cpu_s = max(peers.gather(batch_cpu_s(source, shard, within_s=0.05)))
         if cpu_s < QUICK_S:
             return 0
         _say(context, "Measuring how many loader workers this machine needs.")
-        timed_s = peers.decide(lambda: _probe(plan, context, reopen, share))
+        timed_s = peers.broadcast(lambda: _probe(plan, context, reopen, shard))
         step_s = timed_s or _reference_step_s(plan) or cpu_s / local_cpus()
         most = min(peers.gather(most_for(plan, context)))
         anywhere = plan.config.loader_placement == "any"
-        maker = BatchMaker(reopen, source.fingerprint, 0, share, 0, anywhere)
+        maker = BatchMaker(reopen, source.fingerprint, 0, shard, 0, anywhere)
 
         def rate(count: int) -> float:
             # All ranks at once, since they will share cores and disks in the trial too.
             return min(peers.gather(loaders_per_s(maker, count, context.loaders)))
 
-        choice = fewest(cpu_s, peers.decide(lambda: step_s), most, rate)
+        choice = fewest(cpu_s, peers.broadcast(lambda: step_s), most, rate)
         if timed_s and peers.leads:
             _remember(setting, choice)
     pace = f"a batch every {choice.batch_s:.3g} s, and a step takes {choice.step_s:.3g} s"
@@ -129,9 +130,9 @@ def _reference_step_s(plan: Plan) -> float | None:
     return find_facts(base_name(plan.config.workload)).reference_step_s.get(plan.framework)
 
 
-def _probe(plan: Plan, context: WorkerContext, reopen: Opener, share: Share) -> float | None:
+def _probe(plan: Plan, context: WorkerContext, reopen: Opener, shard: BatchShard) -> float | None:
     """Time NAdamW on this worker's devices, in a process whose weights and code die with it."""
-    own = plan.baseline().changed(batch_size=share.size, compile_cache=False)
+    own = plan.baseline().changed(batch_size=shard.size, compile_cache=False)
     layout = dataclasses.replace(context.layout, per_node=(1,))
     rank_info = RankInfo(context.rank_info.host, gpu_index=context.rank_info.gpu_index)
     timing = functools.partial(_time_one_batch, own, layout, rank_info, context.own_process, reopen)
@@ -150,8 +151,8 @@ def _probe(plan: Plan, context: WorkerContext, reopen: Opener, share: Share) -> 
 def _time_one_batch(
     plan: Plan, layout: Layout, rank_info: RankInfo, on_ray: bool, reopen: Opener
 ) -> float:
-    def feed(share: Share, position: int) -> Any:
-        return nullcontext(Stream(itertools.repeat(source.train_batch(plan.seed, position, share))))
+    def feed(shard: BatchShard, position: int) -> Any:
+        return nullcontext(Stream(itertools.repeat(source.train_batch(plan.seed, position, shard))))
 
     source, context = (
         reopen(),
@@ -160,7 +161,7 @@ def _time_one_batch(
     return time_steps(plan, context, source, feed, _PROBE).step_s
 
 
-def _setting(plan: Plan, layout: Layout, source: Source, share: Share) -> dict[str, Any]:
+def _setting(plan: Plan, layout: Layout, source: Source, shard: BatchShard) -> dict[str, Any]:
     """Return all that the choice depends on."""
     chosen = {
         "workload",
@@ -179,7 +180,7 @@ def _setting(plan: Plan, layout: Layout, source: Source, share: Share) -> dict[s
         "gpus": sorted(set(local_gpus())) if layout.gpu else [],
         "workers_on_node": max(layout.per_node),
         "devices_per_worker": layout.devices_per_worker,
-        "batch_per_worker": share.size,
+        "batch_per_worker": shard.size,
         "data": [source.fingerprint, getattr(source, "form", ""), bool(plan.config.local_cache)],
     }
 

@@ -5,17 +5,17 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from algoray.runner.data import Share, Source
-from algoray.trials.messages import MEASURING_SEED
+from algoray.runner.data import BatchShard, Source
+from algoray.trials.plan import MEASURING_SEED
 from algoray.trials.worker.loaders import BatchMaker, LoaderPool, loaded
 
 
-def batch_cpu_s(source: Source, share: Share, within_s: float = 1.0) -> float:
+def batch_cpu_s(source: Source, shard: BatchShard, within_s: float = 1.0) -> float:
     """Return the seconds of one core that a batch takes; other load on the machine is left out."""
-    source.train_batch(MEASURING_SEED, 0, share)
+    source.train_batch(MEASURING_SEED, 0, shard)
     start, deadline = time.process_time(), time.perf_counter() + within_s
     for made in itertools.count(1):
-        source.train_batch(MEASURING_SEED, made, share)
+        source.train_batch(MEASURING_SEED, made, shard)
         if made == 50 or time.perf_counter() > deadline:
             break
     return (time.process_time() - start) / made

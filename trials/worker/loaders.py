@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from algoray.runner.data import Batch, Share, Source
+from algoray.runner.data import Batch, BatchShard, Source
 from algoray.runner.errors import AlgorayError, UsageError, WorkerLostError
 from algoray.runner.system.children import child_process, portable
 
@@ -26,7 +26,7 @@ class BatchMaker:
     reopen: Callable[[], Source]
     fingerprint: str
     seed: int
-    share: Share
+    shard: BatchShard
     position: int
     # Whether the loaders may run on other nodes than their trainer's.
     anywhere: bool = False
@@ -39,7 +39,7 @@ class BatchMaker:
 
     def __call__(self, index: int) -> Batch | AlgorayError:
         try:
-            return self._source.train_batch(self.seed, index, self.share)
+            return self._source.train_batch(self.seed, index, self.shard)
         except Exception as error:
             return portable(error)
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from algoray.runner.learner import Submission
 from algoray.runner.progress import Progress
+from algoray.runner.submission import Submission
 from algoray.runner.trainer import Trainer
 
 _TRACED_STEPS = 5

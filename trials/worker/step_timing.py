@@ -9,13 +9,13 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from algoray.runner.data import Share, Source
-from algoray.runner.learner import Learner
+from algoray.runner.data import BatchShard, Source
 from algoray.runner.pacing import LAG
 from algoray.runner.progress import Progress
 from algoray.runner.queue import InputQueue, Stream
-from algoray.trials.messages import Plan
-from algoray.trials.worker.assembly import assemble
+from algoray.runner.submission import SubmissionRunner
+from algoray.trials.plan import Plan
+from algoray.trials.worker.components import assemble
 from algoray.trials.worker.context import WorkerContext
 
 
@@ -45,19 +45,25 @@ def time_steps(
     plan: Plan,
     context: WorkerContext,
     source: Source,
-    feed: Callable[[Share, int], AbstractContextManager[Stream]],
+    feed: Callable[[BatchShard, int], AbstractContextManager[Stream]],
     length: Length,
 ) -> StepTime:
     """Return the mean time of a step after the warm-up; every rank must call it."""
     with ExitStack() as stack:
-        parts, progress, peers = assemble(plan, context, source, stack), Progress(), context.peers
-        trainer = parts.trainer
+        components, progress, peers = (
+            assemble(plan, context, source, stack),
+            Progress(),
+            context.peers,
+        )
+        trainer = components.trainer
         queue = InputQueue(progress, trainer.place)
         keys = trainer.keys(plan.seed, plan.config.ruleset)
-        learner = Learner(parts.submission, parts.workload, parts.hyperparameters, keys, queue)
-        learner.train_state.update(accumulated_submission_time=0.0, last_step_end_time=time.time())
-        stream = stack.enter_context(feed(parts.share, 0))
-        queue.connect(stream, source.train_batch(plan.seed, 0, parts.share))
+        runner = SubmissionRunner(
+            components.submission, components.workload, components.hyperparameters, keys, queue
+        )
+        runner.train_state.update(accumulated_submission_time=0.0, last_step_end_time=time.time())
+        stream = stack.enter_context(feed(components.shard, 0))
+        queue.connect(stream, source.train_batch(plan.seed, 0, components.shard))
         numbers = itertools.count()
 
         def mean_s(steps: int) -> float:
@@ -65,9 +71,9 @@ def time_steps(
             marks: deque[Callable[[], Any] | None] = deque()
             progress.data_wait_s, start = 0.0, time.perf_counter()
             for _ in range(steps):
-                learner.step(next(numbers))
+                runner.step(next(numbers))
                 # As in a trial, the host runs only so far ahead of the devices.
-                marks.append(trainer.mark(learner.state))
+                marks.append(trainer.mark(runner.state))
                 if len(marks) > LAG and (wait := marks.popleft()):
                     wait()
             trainer.wait()
@@ -84,5 +90,5 @@ def time_steps(
         step_s = mean_s(steps)
         mine = progress.data_wait_s, trainer.device_names(), trainer.peak_device_bytes() or 0
         waits, names, peaks = zip(*peers.gather(mine), strict=True)
-        devices, batch_size = list(itertools.chain(*names)), parts.share.batch_size
+        devices, batch_size = list(itertools.chain(*names)), components.shard.batch_size
         return StepTime(step_s, max(waits) / steps, steps, batch_size, devices, max(peaks) or None)

@@ -7,14 +7,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from algoray.compat import logs
-from algoray.compat.bundle import LIMIT_BYTES
-from algoray.compat.project import Project
+from algoray.compat.code import logs
+from algoray.compat.code.bundle import LIMIT_BYTES
+from algoray.compat.code.project import Project
 from algoray.runner.errors import AlgorayError
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
-from algoray.trials import ownership, stored, stored_code
-from algoray.trials.messages import Plan
+from algoray.trials import ownership
+from algoray.trials.folder import code_copy, records
+from algoray.trials.plan import Plan
 from algoray.trials.worker.context import WorkerContext
 
 
@@ -29,23 +30,23 @@ class UserCode:
         self._stored: tuple[set[Path], set[Path]] | None = None
         self._begun = False
         self.project: Project | None = None
-        if (bundle := plan.entry.bundle) is None:
+        if (bundle := plan.submission.bundle) is None:
             return
-        carries_on = stored.carries_on(plan, store) is not None
-        if carries_on and (manifest := stored_code.manifest_of(store)):
-            bundle = stored_code.restored(store, manifest, bundle)
+        resumes = records.resume_record(plan, store) is not None
+        if resumes and (manifest := code_copy.manifest_of(store)):
+            bundle = code_copy.restored(store, manifest, bundle)
         for path in bundle.left_out:
             context.warn(
                 f"{path} is not copied or hashed: the limit is {LIMIT_BYTES >> 20} MiB in all. "
                 "It is read where it lies, which every node must be able to reach."
             )
         node = context.rank_info.node_rank
-        self._outputs = f"{stored.OUTPUTS}/node_{node}" if node else stored.OUTPUTS
+        self._outputs = f"{records.OUTPUTS}/node_{node}" if node else records.OUTPUTS
         # The worker's temporary folder belongs to this attempt on this node.
         self.project = Project(bundle, Path(tempfile.gettempdir()), context.warn)
-        if carries_on:
+        if resumes:
             self._put_back(self.project)
-        context.peers.decide(lambda: None)  # Nobody imports before the files are in place.
+        context.peers.barrier()  # Nobody imports before the files are in place.
         stack.callback(self._finish)
         stack.enter_context(logs.shown(self.project.is_theirs, self._say))
 
@@ -70,7 +71,9 @@ class UserCode:
         """Return the plan with all code that has run so far."""
         if self.project is None:
             return self._plan
-        return replace(self._plan, entry=replace(self._plan.entry, bundle=self.project.as_run()))
+        return replace(
+            self._plan, submission=replace(self._plan.submission, bundle=self.project.as_run())
+        )
 
     def save(self) -> None:
         """Bring the trial's folder up to date; call this off the clock."""
@@ -79,7 +82,7 @@ class UserCode:
         self._begun = True
         bundle = self.project.as_run()
         if self._context.peers.leads and self._stored != (now := ({*bundle.code}, {*bundle.data})):
-            stored_code.save(self._store, bundle)
+            code_copy.save(self._store, bundle)
             self._stored = now
         self._send(self.project)
 
@@ -102,6 +105,6 @@ class UserCode:
 
     def _finish(self) -> None:
         # After a crash too, but not in place of its error, nor over another attempt's files.
-        with suppress(OSError, AlgorayError), storage.impatient():
+        with suppress(OSError, AlgorayError), storage.no_retry():
             if self.project and ownership.holds(self._store, self._context.attempt):
                 self._send(self.project)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, get_args
 
 from algoray.runner import spec
-from algoray.runner.data import Batch, Share, Source, Split, each_array, for_device
+from algoray.runner.data import Batch, BatchShard, Source, Split, each_array, for_device
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Facts, Model, Setup
 from algoray.runner.options.config import default_data_dir
@@ -97,10 +97,10 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         self.attach_data(source)
         if split == "train":
             made: Iterator[Batch] = (
-                source.train_batch(seed, i, Share(size)) for i in itertools.count()
+                source.train_batch(seed, i, BatchShard(size)) for i in itertools.count()
             )
         else:
-            made = source.eval_batches(split, seed, Share(size))
+            made = source.eval_batches(split, seed, BatchShard(size))
         return (self.finish_batch(each_array(self._on_device, for_device(batch))) for batch in made)
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from algoray.runner import spec
-from algoray.runner.data import Batch, Share
+from algoray.runner.data import Batch, BatchShard
 from algoray.workloads.common.jax_classifier import cross_entropy, summed_loss
 from algoray.workloads.common.jax_workload import JaxWorkload
 from algoray.workloads.common.parameter_types import flax_type
@@ -28,7 +28,7 @@ class Workload(CustomBase, JaxWorkload[Origin]):
         return accepted(self._module.__call__, train=how.train, dropout_rate=rate)
 
     def init(self, rng: jax.Array) -> tuple[Any, Any]:
-        inputs = self.source.train_batch(0, 0, Share(1))["inputs"]
+        inputs = self.source.train_batch(0, 0, BatchShard(1))["inputs"]
         made = self._module.init(rng, jnp.asarray(inputs), **self._switches(Pass()))
         # Flax keeps the order in which the layers were made, which JAX's trees lose.
         self.output_key = list(made["params"])[-1]

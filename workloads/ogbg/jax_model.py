@@ -11,7 +11,7 @@ from flax import linen as nn
 
 from algoray.datasets.ogbg.molecules import TASKS
 from algoray.datasets.ogbg.packs import GraphsTuple, official_packs
-from algoray.runner.data import Batch, Share
+from algoray.runner.data import Batch, BatchShard
 from algoray.runner.facts import Facts, Setup
 from algoray.workloads.common.jax_classifier import summed_loss
 from algoray.workloads.common.jax_layers import Dropout
@@ -94,7 +94,7 @@ class Workload(JaxWorkload[GraphNetwork]):
         self.output_key = f"Dense_{layers}"
 
     def init(self, rng: jax.Array) -> tuple[Any, Any]:
-        graphs = self.facts.dataset.synthetic().train_batch(0, 0, Share(1))["inputs"]
+        graphs = self.facts.dataset.synthetic().train_batch(0, 0, BatchShard(1))["inputs"]
         return _Network(self.facts.model).init(rng, graphs, Pass())["params"], None
 
     def finish_per_device(self, batch: Batch) -> Batch:

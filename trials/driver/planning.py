@@ -1,0 +1,236 @@
+"""From options to a plan: all that can be checked before any worker starts is checked here."""
+
+import re
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from algoray.algorithms import registry as algorithms
+from algoray.algorithms.optimizer import parse_reference
+from algoray.algorithms.starter import SEARCH_SPACE
+from algoray.compat.code.bundle import ENTRY, absolute, gather, name_of
+from algoray.compat.code.traits import read_traits
+from algoray.runner import frameworks
+from algoray.runner.errors import UsageError, require_modules, unknown
+from algoray.runner.facts import Framework
+from algoray.runner.options import search_space
+from algoray.runner.options.config import Options, RunConfig, default_data_dir
+from algoray.runner.options.hyperparameters import Point
+from algoray.runner.system import storage
+from algoray.trials import saved_weights
+from algoray.trials.driver.optimizers import read_optimizer
+from algoray.trials.folder import code_copy
+from algoray.trials.plan import Plan, SubmissionSource
+from algoray.trials.requirements import cannot_shard
+from algoray.workloads.registry import find_facts, origin_of
+
+Settled = TypeVar("Settled", bound=Options)
+
+
+def read_submission(given: str) -> SubmissionSource:
+    """Return a built-in algorithm by its name, or else the submission at that path."""
+    path = Path(given).expanduser()
+    if given in algorithms.names():
+        if (path / "submission.py").exists():
+            raise UsageError(
+                f"{given!r} names a built-in algorithm and a folder here. Give "
+                f"./{given} for the folder, or run from elsewhere for the algorithm."
+            )
+        return SubmissionSource(given)
+    if not path.exists():
+        if reference := parse_reference(given):
+            return read_optimizer(reference)
+        if path.suffix or len(path.parts) > 1:
+            raise UsageError(f"The submission {given} does not exist. Check the path.")
+        raise unknown("submission", given, algorithms.names())
+    bundle = gather(path)
+    return SubmissionSource(bundle.name, bundle, read_traits(bundle))
+
+
+def find_submission(options: Options) -> SubmissionSource:
+    """Return the submission to run; under `--stored-code` the original need not exist."""
+    is_path = not (options.submission in algorithms.names() or parse_reference(options.submission))
+    if options.stored_code and is_path:
+        path = absolute(options.submission)
+        path = path if path.suffix == ".py" else path / ENTRY
+        root = storage.lasting(storage.resolve(options.out, "--out"))
+        for trial in _trials_of(options, storage.join(root, options.name or name_of(path))):
+            with storage.opened(trial) as store:
+                if manifest := code_copy.manifest_of(store):
+                    bundle = code_copy.bundle_at(store, manifest, path)
+                    bundle = code_copy.with_spare(store, bundle)
+                    return SubmissionSource(bundle.name, bundle, read_traits(bundle))
+    return read_submission(options.submission)
+
+
+def _trials_of(options: Options, location: str, depth: int = 0) -> Iterator[str]:
+    """Yield the existing trials that the options of a run or a sweep stand for."""
+    if depth == 3:
+        yield location
+        return
+    study, workload, trial = (
+        re.escape(str(getattr(options, name))) if hasattr(options, name) else ".+"
+        for name in ("study", "workload", "trial")
+    )
+    framework = options.framework or "(jax|pytorch)"
+    pattern = (f"study_{study}", f"{workload}_{framework}", f"trial_{trial}")[depth]
+    with storage.opened(location) as store:
+        names = [name for name in store.names() if re.fullmatch(pattern, name)]
+    asked = tuple(getattr(options, "workloads", ()))
+    for name in sorted(names, key=lambda name: name.rpartition("_")[0] not in asked):
+        yield from _trials_of(options, storage.join(location, name), depth + 1)
+
+
+def resolve_options(options: Settled, submission: SubmissionSource, *, local: bool) -> Settled:
+    """Return the options with defaults filled in; `local` says that this machine will train."""
+    if options.stored_code:
+        options = options.model_copy(update={"resume": True})
+    if options.resume and options.overwrite:
+        raise UsageError("--resume and --overwrite contradict each other. Give one of them.")
+    if options.in_process and (
+        options.address or max(options.workers or 1, options.nodes or 1) > 1
+    ):
+        raise UsageError(
+            "--in-process trains in this one process, so it takes neither --address nor more than "
+            "one of --workers or --nodes. Leave it out to use Ray."
+        )
+    if options.eval_every_steps and options.eval_period:
+        raise UsageError("--eval-every-steps and --eval-period contradict each other. Give one.")
+    if options.in_process and options.loader_placement == "any":
+        raise UsageError("--loader-placement any needs Ray. Leave it or --in-process out.")
+    if options.in_process and options.install_requirements:
+        raise UsageError("--install-requirements needs Ray. With --in-process, use pip yourself.")
+    name = options.name or submission.name
+    if not name or name.startswith(".") or "/" in name or "\\" in name:
+        raise UsageError(f"{name!r} cannot name the results' folder. Give --name a plain word.")
+    framework = _framework(options, submission)
+    if local:
+        frameworks.require_framework(framework)
+        require_modules({"wandb": "wandb"} if options.wandb else {}, "--wandb")
+    cache = options.local_cache
+    out = storage.lasting(storage.resolve(options.out, "--out"))
+    if options.wandb:
+        _check_for_wandb(out, name, *sys.argv)
+    return options.model_copy(
+        update={
+            "framework": framework,
+            "out": out,
+            "data_dir": storage.as_prepared(
+                storage.resolve(options.data_dir or default_data_dir(), "--data-dir")
+            ),
+            "init_from": options.init_from and _first_weights(options, framework, local),
+            "local_cache": cache and storage.resolve(cache, "--local-cache"),
+        }
+    )
+
+
+def _check_for_wandb(*texts: str) -> None:
+    for text in texts:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"{text!a} is not UTF-8, and Weights & Biases takes no such folder or argument. "
+                "Rename it, or leave --wandb out."
+            ) from None
+
+
+def _first_weights(options: Options, framework: Framework, local: bool) -> str:
+    location = storage.resolve(options.init_from or "", "--init-from")
+    if options.resume or not (local or storage.is_remote(location)):
+        return location  # The workers will look, if they need it.
+    with saved_weights.found_at(location) as found:
+        if found.framework != framework:
+            raise UsageError(
+                f"--init-from {location} was trained in {found.framework}, not in {framework}. "
+                f"Use --framework {found.framework}."
+            )
+    return location
+
+
+def _framework(options: Options, submission: SubmissionSource) -> Framework:
+    imported = submission.traits.frameworks
+    if options.framework is None:
+        if submission.traits.unclear and submission.optimizer:
+            raise UsageError(
+                f"It is unclear which framework {options.submission} is for. Add --framework."
+            )
+        if submission.traits.unclear:
+            raise UsageError(
+                f"{options.submission} uses both JAX and PyTorch, and its source does not show "
+                "which of them trains. Give --framework jax or --framework pytorch."
+            )
+        return (
+            imported[0]
+            if (submission.bundle or submission.optimizer) and imported
+            else frameworks.default_framework()
+        )
+    if imported and options.framework not in imported:
+        raise UsageError(
+            f"{options.submission} is written for {imported[0]}, not --framework "
+            f"{options.framework}. Use --framework {imported[0]}."
+        )
+    return options.framework
+
+
+def first_point(space_file: Path) -> Point:
+    space = search_space.load_search_space(space_file)
+    if isinstance(space, search_space.PointList):
+        return space.points[0]
+    return search_space.quasi_random_points(space, 1)[0]
+
+
+def _with_a_point(plan: Plan) -> Plan:
+    """Give a submission that cannot run without hyperparameters those that come with it."""
+    config, bundle = plan.config, plan.submission.bundle
+    self_tuning = config.ruleset == "self" and "ruleset" in config.model_fields_set
+    if self_tuning or config.has_point or not plan.submission.traits.needs_hyperparameters:
+        return plan
+    if not bundle or not (beside := bundle.entry.with_name(SEARCH_SPACE)).exists():
+        return plan
+    note = (
+        f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under "
+        "--ruleset external."
+    )
+    point = first_point(beside) | (config.hparams or {})
+    return replace(plan.changed(ruleset="external", hparams=point), notes=(note,))
+
+
+def make_plan(config: RunConfig, submission: SubmissionSource, *, local: bool) -> Plan:
+    """Return the plan of a settled configuration."""
+    found = find_facts(config.workload)
+    config = config.model_copy(update={"workload": found.name})  # It may have been a file.
+    parts = f"study_{config.study}", f"{config.workload}_{config.framework}"
+    name = config.name or submission.name
+    plan = Plan(config, submission, storage.join(config.out, name, *parts, f"trial_{config.trial}"))
+    plan = _with_a_point(plan)
+    plan = replace(plan, origin=origin_of(found))
+    facts = plan.facts
+    if local:
+        require_modules(facts.needs, f"The workload {facts.name}")
+    if config.precision == "bf16" and not facts.supports_bf16:
+        raise UsageError(f"{facts.name} has no --precision bf16. Use tf32 or float32.")
+    if config.jax_style == "pmap" and (plan.framework != "jax" or submission.uses_our_step):
+        raise UsageError("--jax-style pmap is for a JAX submission of your own. Leave it out.")
+    if config.shard != "none" and (plan.pmap or not submission.traits.may_shard):
+        raise cannot_shard(plan)
+    code = (
+        [] if submission.uses_our_step or not submission.bundle else submission.bundle.code.values()
+    )
+    if (
+        config.micro_batches != 1
+        and code
+        and (plan.pmap or not any(b"micro_batches" in text for text in code))
+    ):
+        raise UsageError(
+            f"{submission.name} does not support --micro-batches: a submission opts in by using "
+            "algoray.micro_batches (docs/algorithms.md), without pmap. Leave the flag out."
+        )
+    if submission.uses_our_step:
+        algorithms.find_algorithm(submission.name).settings(
+            types.SimpleNamespace(**config.hparams or {})
+        )
+    return plan
