@@ -22,20 +22,19 @@ from algoray.runner.system.peers import Peers, Rendezvous, RendezvousAddress
 from algoray.runner.trainer import RankInfo
 from algoray.trials.driver.monitor import TICK_S
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Assignment, Layout
+from algoray.trials.messages import (
+    Assignment,
+    Layout,
+    WorkersPlaced,
+    assignments_for,
+    news_of_group,
+)
 from algoray.trials.worker.context import WorkerContext, serve
 
 # A report waits until Train's controller has taken the one before, which it does twice a second.
 _REPORT_EVERY_S = 2.0
 # What a worker's process keeps between Ray Train's calls.
 _held: dict[str, Any] = {}
-
-
-@dataclass(frozen=True)
-class Taken:
-    """Workers have taken the assignment; until then, news of a loss is about their forerunners."""
-
-    placement_group: Any
 
 
 def _open_rendezvous() -> RendezvousAddress:
@@ -79,10 +78,10 @@ class MeshBackend(BackendConfig):
         return _NodesGpus if self.in_pytorch else _OwnGpus
 
 
-def work(mailbox: Mailbox, address: str) -> None:
+def work(mailbox: Mailbox, group: str) -> None:
     """Serve the driver's next attempt. Only a lost worker is raised, for Train to restart all."""
     context: WorkerContext = _held["context"]
-    sent = context.peers.broadcast(lambda: cloudpickle.dumps(_await_assignment(mailbox, address)))
+    sent = context.peers.broadcast(lambda: cloudpickle.dumps(_await_assignment(mailbox, group)))
     if (assignment := cloudpickle.loads(sent)) is None:
         return
     train, granted = ray.train.get_context(), tuple(map(str, ray.get_gpu_ids()))
@@ -104,12 +103,11 @@ def work(mailbox: Mailbox, address: str) -> None:
         raise failure
 
 
-def _await_assignment(mailbox: Mailbox, address: str) -> Assignment | None:
-    while not (sent := mailbox.receive(f"{address}/workers")):
+def _await_assignment(mailbox: Mailbox, group: str) -> Assignment | None:
+    while not (sent := mailbox.receive(assignments_for(group))):
         time.sleep(TICK_S)
-    mailbox.send(address, Taken(ray.util.get_current_placement_group()))
-    assignment: Assignment | None = sent[-1]
-    return assignment
+    mailbox.send(news_of_group(group), WorkersPlaced(ray.util.get_current_placement_group()))
+    return sent[-1]
 
 
 @dataclass

@@ -24,9 +24,9 @@ from algoray.runner.system.machine import driver_fault, has_gpus, local_gpus
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import Hardware
 from algoray.trials import outcome
-from algoray.trials.driver import lock
 from algoray.trials.driver.layout import choose_layout, has_gpus_of
 from algoray.trials.driver.monitor import Monitor, View
+from algoray.trials.folder import lock
 from algoray.trials.mailbox import MemoryMailbox
 from algoray.trials.messages import Layout
 from algoray.trials.run import run_job
@@ -90,7 +90,7 @@ def _measure(framework: Framework, context: WorkerContext) -> float:
 
 
 def examine(options: Options, view: View) -> Findings:
-    """Check the connected cluster; `out` and `data_dir` must be settled."""
+    """Check the connected cluster; `out` and `data_dir` must be resolved."""
     _start_a_worker(options, view)
     findings, alive = Findings(), nodes.alive()
     with lock.locked(storage.join(options.out, ".doctor")) as held:
@@ -114,7 +114,7 @@ def examine(options: Options, view: View) -> Findings:
     for framework, package in installed.items():
         everywhere = findings.nodes and all(package in node["versions"] for node in findings.nodes)
         if options.framework == framework or (everywhere and not options.framework):
-            _try_collective(findings, options.model_copy(update={"framework": framework}), view)
+            _try_collective(findings, options.changed(framework=framework), view)
     if not findings.collectives and not findings.failures:
         findings.failures.append("No framework is installed. Install the [jax] or [torch] extra.")
     return findings
@@ -147,7 +147,7 @@ def _start_a_worker(options: Options, view: View) -> None:
         has_gpus_of(node, options.accelerator) if wants_gpus else node.cpus or node.gpus
         for node in nodes.present()
     ):
-        layout = choose_layout(options.model_copy(update={"workers": 1}), nodes.possible(options))
+        layout = choose_layout(options.changed(workers=1), nodes.possible(options))
         nodes.Waiting(Monitor(MemoryMailbox(), "doctor", layout, options, view)).until_free()
 
 
@@ -165,7 +165,7 @@ def _try_collective(findings: Findings, options: Options, view: View) -> None:
     framework, layout = options.framework, _widest_layout(options)
     assert framework, "chosen by the caller"
     # The workers get fifteen times this to meet.
-    patient = options.model_copy(update={"wait_for_nodes": _WAIT_S, "frozen_after": 16})
+    patient = options.changed(wait_for_nodes=_WAIT_S, frozen_after=16)
     try:
         speed = run_job(functools.partial(_measure, framework), OnRay(), layout, patient, view)
     except AlgorayError as error:
@@ -174,5 +174,5 @@ def _try_collective(findings: Findings, options: Options, view: View) -> None:
             "between the nodes, and set NCCL_SOCKET_IFNAME where they have several interfaces."
         )
     else:
-        speed = speed if layout.devices > 1 else None
-        findings.collectives[framework] = {"layout": str(layout), "megabytes_per_s": speed}
+        measured = speed if layout.devices > 1 else None
+        findings.collectives[framework] = {"layout": str(layout), "megabytes_per_s": measured}

@@ -7,7 +7,7 @@ import cloudpickle
 import ray
 
 from algoray.runner.errors import WorkerLostError
-from algoray.trials.mailbox import MemoryMailbox
+from algoray.trials.mailbox import Address, MemoryMailbox, Message
 
 _TIMEOUT_S = 60.0
 
@@ -25,11 +25,11 @@ class ActorMailbox:
         lasting = {"max_restarts": -1, "max_task_retries": -1}
         self._actor: Any = ray.remote(MemoryMailbox).options(**on_node(), **lasting).remote()
 
-    def send(self, address: str, message: Any) -> None:
+    def send(self, address: Address[Message], message: Message) -> None:
         # As bytes, so that the actor need not import what the messages are made of.
         _answer(self._actor.send.remote(address, cloudpickle.dumps(message)))
 
-    def receive(self, address: str) -> list[Any]:
+    def receive(self, address: Address[Message]) -> list[Message]:
         return list(map(pickle.loads, _answer(self._actor.receive.remote(address))))
 
 

@@ -85,7 +85,7 @@ def schedulers(config: SweepConfig) -> PerStudy[TrialScheduler]:
             if not scheduler.set_search_properties(objective.column, objective.mode):
                 scheduler.set_search_properties(objective.column, None)
         else:
-            own = config.model_copy(update={"objective": scheduler.metric, "objective_mode": None})
+            own = config.changed(objective=scheduler.metric, objective_mode=None)
             with suppress(UsageError):  # Tune asks for the mode, if the scheduler has none.
                 scheduler.set_search_properties(None, Objective.of(own, trial.plan).mode)
 

@@ -26,7 +26,14 @@ from algoray.runner.options.config import Options
 from algoray.trials.driver.layout import Node
 from algoray.trials.driver.monitor import Monitor
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Assignment
+from algoray.trials.messages import (
+    Assignment,
+    WorkersLost,
+    WorkersPlaced,
+    assignments_for,
+    closing_of,
+    news_of_group,
+)
 from algoray.trials.worker.context import Job
 from algoray.trials.worker.failures import OUT_OF_MEMORY
 
@@ -46,7 +53,7 @@ class OnRay:
     def nodes(self, options: Options) -> Sequence[Node]:
         return nodes.possible(options)
 
-    def run(self, job: Job, monitor: Monitor) -> None:
+    def run(self, job: Job[object], monitor: Monitor) -> None:
         if self._fit and self._fit.layout != monitor.layout:
             self.release()
         waiting = nodes.Waiting(monitor)
@@ -84,12 +91,13 @@ class _OnLoss(ray.train.UserCallback):
     """Runs in Train's controller."""
 
     mailbox: Mailbox
-    address: str
+    group: str
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         ranks = ", ".join(map(str, worker_exceptions))
-        self.mailbox.send(self.address, (str(worker_exceptions), f"Worker {ranks} died."))
-        if self.mailbox.receive(f"{self.address}/controller"):
+        lost = WorkersLost(f"Worker {ranks} died.", str(worker_exceptions))
+        self.mailbox.send(news_of_group(self.group), lost)
+        if self.mailbox.receive(closing_of(self.group)):
             raise AlgorayError("The driver wants no further attempt.")
 
 
@@ -99,7 +107,7 @@ class _Fit(threading.Thread):
     def __init__(self, monitor: Monitor, scaling: Any, requirements: list[str]) -> None:
         super().__init__(daemon=True)
         self.layout, self._mailbox, self._scaling = monitor.layout, monitor.mailbox, scaling
-        self._address, self._error = secrets.token_hex(6), ""
+        self._group, self._error = secrets.token_hex(6), ""
         self._backend = backend.MeshBackend(monitor.options.framework == "pytorch")
         self._environment: dict[str, Any] = {
             "env_vars": {"OMP_NUM_THREADS": str(self.layout.threads)}
@@ -113,20 +121,20 @@ class _Fit(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        mailbox, address = self._mailbox, self._address
+        mailbox, group = self._mailbox, self._group
         # The driver counts the restarts, and waits for nodes itself, where it can be interrupted.
         limits: Any = {"max_failures": -1, "controller_failure_limit": 0}
         with tempfile.TemporaryDirectory(prefix="algoray-", ignore_cleanup_errors=True) as scratch:
             settings: Any = {
-                "name": address,
+                "name": group,
                 "storage_path": scratch,
                 "failure_config": ray.train.FailureConfig(**limits),
-                "callbacks": [_OnLoss(mailbox, address)],
+                "callbacks": [_OnLoss(mailbox, group)],
                 "worker_runtime_env": self._environment,
             }
             try:
                 DataParallelTrainer(
-                    lambda: backend.work(mailbox, address),
+                    lambda: backend.work(mailbox, group),
                     backend_config=self._backend,
                     scaling_config=self._scaling,
                     run_config=ray.train.RunConfig(**settings),
@@ -136,16 +144,16 @@ class _Fit(threading.Thread):
 
     def supervise(self, assignment: Assignment, monitor: Monitor, health: Health) -> bool:
         """See the attempt through, or return False if Train could not place workers for it."""
-        self._mailbox.send(f"{self._address}/workers", assignment)
+        self._mailbox.send(assignments_for(self._group), assignment)
         taken = False
         while True:
             self.join(_TICK_S)
             ended, loss = not self.is_alive(), None
-            for news in self._mailbox.receive(self._address):
-                if isinstance(news, backend.Taken):
+            for news in self._mailbox.receive(news_of_group(self._group)):
+                if isinstance(news, WorkersPlaced):
                     taken, self.placement_group = True, news.placement_group
                 elif taken:
-                    loss = _explain(*news)
+                    loss = _explain(news.details, news.summary)
             monitor.tick()  # A worker's own account says more than Train's.
             if monitor.done:
                 return True
@@ -156,8 +164,8 @@ class _Fit(threading.Thread):
             health.check()
 
     def close(self) -> None:
-        self._mailbox.send(f"{self._address}/workers", None)
-        self._mailbox.send(f"{self._address}/controller", None)
+        self._mailbox.send(assignments_for(self._group), None)
+        self._mailbox.send(closing_of(self._group), None)
 
 
 def _explain(text: str, otherwise: str) -> AlgorayError:

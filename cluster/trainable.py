@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import secrets
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -52,7 +53,10 @@ def make_trainable(template: Plan, requirements: Sequence[str]) -> Callable[[dic
             "resume": not config.overwrite,
         }
         plan = make_plan(template.changed(**own).config, template.submission, local=False)
-        plan = dataclasses.replace(plan, departures=("search: a Tuner of the user's",))
+        if "seed" in template.inherits:
+            plan = plan.changed(seed=secrets.randbits(31))
+        departures = ("search: a Tuner of the user's",)
+        plan = dataclasses.replace(plan, departures=departures, inherits=template.inherits)
         with connected():
             launcher = OnRay(requirements)
             layout = dataclasses.replace(lay_out(plan, launcher.nodes(config)), threads=1)

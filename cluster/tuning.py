@@ -24,8 +24,14 @@ from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Row
 from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
-from algoray.trials.messages import Ended, Layout, WorkerStatus
-from algoray.trials.plan import Plan
+from algoray.trials.messages import (
+    Ended,
+    Layout,
+    Replay,
+    WorkerStatus,
+    controls_for_trial,
+    work_for_trial,
+)
 from algoray.trials.sweep.scheduler import SweepScheduler
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
@@ -80,13 +86,13 @@ class Trial(tune.Trainable):
     def _run(self) -> None:
         relay, shared = self._relay, self._shared
         try:
-            while not (work := relay.mailbox.receive(f"{relay.key}/work")):
+            while not (work := relay.mailbox.receive(work_for_trial(relay.key))):
                 time.sleep(_TICK_S)
-            if not isinstance(work[-1], Plan):
-                return self._take([WorkerStatus(new_evaluations=work[-1])])
+            if isinstance(plan := work[-1], Replay):
+                return self._take([WorkerStatus(new_evaluations=plan.evaluations)])
             with connected():
                 launcher = OnRay(shared["requirements"], relay.mailbox)
-                ending = run_sweep_trial(work[-1], launcher, shared["layout"], relay)
+                ending = run_sweep_trial(plan, launcher, shared["layout"], relay)
             relay.tell(replace(ending, paused=self._pausing and ending == Ended()))
         except Exception as error:
             relay.tell(Ended(error=f"Its Tune trial failed: {error!r}"))
@@ -102,7 +108,7 @@ class Trial(tune.Trainable):
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any]:
         """Tune calls this to pause the trial, whose own checkpoint is in its folder."""
         self._pausing = True
-        self._relay.mailbox.send(self._relay.key, Control(suspend=True))
+        self._relay.mailbox.send(controls_for_trial(self._relay.key), Control(suspend=True))
         self.cleanup()
         return {"reported_step": (self._reported or {}).get("global_step", 0)}
 
@@ -171,8 +177,8 @@ class _Trials(_Unsaved, Searcher):
 
     def hand_over(self, trial: SweepTrial) -> None:
         trial.paused = False
-        work = trial.plan if trial.running else tuple(trial.read_evaluations())
-        self.scheduler.mailbox.send(f"{trial.key}/work", work)
+        work = trial.plan if trial.running else Replay(tuple(trial.read_evaluations()))
+        self.scheduler.mailbox.send(work_for_trial(trial.key), work)
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if isinstance(self.scheduler.search, search.Searchers):
@@ -273,7 +279,7 @@ def tune_all(
 ) -> None:
     """Run trials until the scheduler has no more, and keep Tune's experiment with the results."""
     trials, mailbox = _Trials(scheduler), scheduler.mailbox
-    shared = {"scheduler": scheduler.address, "layout": layout, "requirements": requirements}
+    shared = {"scheduler": scheduler.name, "layout": layout, "requirements": requirements}
     place = storage.join(scheduler.config.out, ".tune")
     with storage.opened(place) as store, environment(_SETTINGS):
         store.remove(name)

@@ -47,6 +47,55 @@ class Schedule:
         hits = (row for row in rows if column in row and self.target.met(row[column], split))
         return next((row for row in hits if not diverged(row)), None)
 
+    def next_eval(self, evaluations: Sequence[Row]) -> tuple[float, float]:
+        """Return the step and the submission time at either of which an evaluation is due."""
+        if self.eval_splits == "none":
+            return math.inf, math.inf
+        if not evaluations:
+            return 1, math.inf
+        if every := self.eval_every_steps:
+            return (evaluations[-1]["global_step"] // every + 1) * every, math.inf
+        return math.inf, evaluations[-1]["score"] + self.eval_period_s
+
+    def is_over(self, progress: Progress) -> bool:
+        """Say whether a trial that is resumed from this progress takes no further step."""
+        if progress.ending == "max_steps":
+            return progress.step == self.max_steps
+        return progress.ending not in (None, "pruned", "gave_up")
+
+
+@dataclass(frozen=True)
+class Halt:
+    """What follows a halt. An evaluation may yet give the trial another ending."""
+
+    ending: Ending | None = None
+    evaluate: bool = False
+    save: bool = True
+
+
+def decide_halt(
+    schedule: Schedule,
+    progress: Progress,
+    control: Control,
+    complete: Ending | None,
+    checkpoint_due: bool,
+) -> Halt:
+    """Return what to do once all ranks have halted; `complete` says why no step may follow."""
+    if progress.submission_s >= schedule.budget_s:
+        return Halt("budget")  # A run past its budget gets no free evaluation.
+    if complete:
+        # It has only its evaluation left, and could not be taken up again, so nothing stops it.
+        return Halt(complete, evaluate=schedule.eval_splits != "none")
+    if control.stop:
+        return Halt(control.stop)
+    if progress.submission_s > control.bound_s:
+        return Halt("pruned")
+    eval_step, eval_s = schedule.next_eval(progress.evaluations)
+    if progress.step >= eval_step or progress.submission_s >= eval_s:
+        return Halt(evaluate=True)
+    # Without either, the halt came a moment early.
+    return Halt(save=control.suspend or checkpoint_due)
+
 
 def diverged(row: Row) -> bool:
     return any(name.endswith("loss") and math.isnan(value) for name, value in row.items())
@@ -69,7 +118,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._pacer = Pacer(self.peers, self.clock.elapsed_s)
         self._scaled = self.schedule.official_step_s is not None
-        self._warm_from = self.progress.step + WARM_UP_STEPS * self._scaled
+        self._warm_from = self.progress.step + (WARM_UP_STEPS if self._scaled else 0)
         self._has_prepared = False
         self._last_eval_unix_s = 0.0
         self._checkpoint_due = self.wall_s() + self.schedule.checkpoint_every_s
@@ -93,22 +142,12 @@ class Loop:
             self._halt(self._train(one_step=cold))
         self.clock.switch(None)
 
-    def _next_eval(self) -> tuple[float, float]:
-        """Return the step and the submission time at either of which an evaluation is due."""
-        schedule, evaluations = self.schedule, self.progress.evaluations
-        if schedule.eval_splits == "none":
-            return math.inf, math.inf
-        if not evaluations:
-            return 1, math.inf
-        if every := schedule.eval_every_steps:
-            return (evaluations[-1]["global_step"] // every + 1) * every, math.inf
-        return math.inf, evaluations[-1]["score"] + schedule.eval_period_s
-
     def _train(self, one_step: bool) -> Ending | None:
         """Take steps until there is a reason to halt; return it if the run is complete."""
         progress, runner, pacer = self.progress, self.runner, self._pacer
-        eval_step, eval_s = self._next_eval()
-        last_step, deadline_s = 0 if one_step else eval_step, min(eval_s, self.schedule.budget_s)
+        eval_step, eval_s = self.schedule.next_eval(progress.evaluations)
+        last_step = 0 if one_step else eval_step
+        deadline_s = min(eval_s, self.schedule.budget_s)
 
         def mark() -> Callable[[], Any] | None:
             return self.mark(runner.state)
@@ -126,50 +165,40 @@ class Loop:
             urgent = control.suspend or bool(control.stop) or self._wants_checkpoint()
             if pacer.halts(mark, min(deadline_s, control.bound_s), urgent):
                 return None
-            state = runner.train_state
-            state["accumulated_submission_time"], state["last_step_end_time"] = max(
-                pacer.agreed, (progress.submission_s, state["last_step_end_time"])
-            )
+            # Just after a halt, what the ranks have agreed on is older than the halt's reading.
+            clock_s, unix_s = pacer.agreed
+            if clock_s >= progress.submission_s:
+                runner.train_state["accumulated_submission_time"] = clock_s
+                runner.train_state["last_step_end_time"] = unix_s
 
     def _wants_checkpoint(self) -> bool:
         return self.peers.leads and self.wall_s() >= self._checkpoint_due
 
     def _halt(self, complete: Ending | None) -> None:
-        progress, budget_s = self.progress, self.schedule.budget_s
+        progress, schedule = self.progress, self.schedule
         self._pacer.meet(progress.step, unannounced=complete == "submission")
         self.clock.switch("logging_s")
-        control = self.peers.merge(
-            self.control(), functools.partial(functools.reduce, operator.or_)
-        )
-        eval_step, eval_s = self._next_eval()
-        due = complete or progress.step >= eval_step or progress.submission_s >= eval_s
-        # A run that is complete has only its evaluation left, and could not be taken up again.
-        progress.ending = (
-            None
-            if complete
-            else control.stop or ("pruned" if progress.submission_s > control.bound_s else None)
-        )
-        evaluates = due and self.schedule.eval_splits != "none" and progress.ending is None
-        if evaluates and progress.submission_s < budget_s:
-            self._prepare_for_eval(complete is not None)
-        if progress.submission_s >= budget_s:
-            progress.ending = "budget"
-        if evaluates and progress.ending is None:
-            progress.ending = self._evaluate(complete)
-        else:
-            progress.ending = progress.ending or complete
-            if not (
-                progress.ending or control.suspend or self.peers.broadcast(self._wants_checkpoint)
-            ):
-                return  # The halt came a moment early.
-            self.clock.switch("logging_s")
-        self.save()
-        self._checkpoint_due = self.wall_s() + self.schedule.checkpoint_every_s
+        control = functools.reduce(operator.or_, self.peers.gather(self.control()))
+        checkpoint_due = self.peers.broadcast(self._wants_checkpoint)
+        halt = decide_halt(schedule, progress, control, complete, checkpoint_due)
+        progress.ending = self._evaluate_in_time(complete) if halt.evaluate else halt.ending
+        if halt.save:
+            self.save()
+            self._checkpoint_due = self.wall_s() + schedule.checkpoint_every_s
         if progress.ending is None and control.suspend:
-            raise SuspendedError(f"Stopped at step {progress.step}. Carry on with --resume.")
+            raise SuspendedError(f"Stopped at step {progress.step}.")
+
+    def _evaluate_in_time(self, complete: Ending | None) -> Ending | None:
+        """Evaluate unless preparing for it spends the budget, and return the trial's ending."""
+        self._prepare_for_eval(complete is not None)
+        if self.progress.submission_s < self.schedule.budget_s:
+            return self._evaluate(complete)
+        self.clock.switch("logging_s")
+        return "budget"
 
     def _prepare_for_eval(self, complete: bool) -> None:
-        compiles, self._has_prepared = self._scaled and not self._has_prepared, True
+        compiles = self._scaled and not self._has_prepared
+        self._has_prepared = True
         self.runner.train_state["training_complete"] = complete
         self.clock.switch("submission_s", 0.0 if compiles else None)
         self.runner.prepare_for_eval(self.progress.step)

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from algoray.runner.errors import TrialError
 from algoray.runner.system.peers import Peers
@@ -18,6 +18,14 @@ _QUICK_STRIDE = 8
 PATIENCE_S = 600.0
 
 
+class Tick(NamedTuple):
+    """What a rank tells the others after a step."""
+
+    urgent: bool
+    clock_s: float
+    unix_s: float
+
+
 class Pacer:
     """The leader decides after each step; on several ranks that takes effect `LAG` steps later."""
 
@@ -29,7 +37,7 @@ class Pacer:
         self._done: tuple[int, float] | None = None
         self._quick = False
         self._steps = 0
-        self._sent: deque[tuple[bool, float, float]] = deque()
+        self._sent: deque[Tick] = deque()
         self._readings: deque[float] = deque(maxlen=3)
         self._urged = False
         # The newest (submission time, Unix time) that all ranks know alike.
@@ -50,7 +58,7 @@ class Pacer:
             return urgent or clock_s >= deadline_s
         if self._peers.leads:
             urgent = urgent or self._urged or clock_s + self._step_s(clock_s) >= deadline_s
-        tick = urgent, clock_s, time.time()
+        tick = Tick(urgent, clock_s, time.time())
         self._peers.post(tick)
         self._sent.append(tick)
         if len(self._sent) <= LAG:
@@ -58,7 +66,7 @@ class Pacer:
         mine, theirs = self._sent.popleft(), self._peers.collect()
         if any(isinstance(message, int) for message in theirs):
             raise _disagreement()
-        self._urged = any(message[0] for message in theirs)
+        self._urged = any(message.urgent for message in theirs)
         halt, clock_s, unix_s = mine if self._peers.leads else theirs[0]
         self.agreed = clock_s, unix_s
         return halt

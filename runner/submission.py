@@ -1,5 +1,6 @@
 """Calling a submission's functions as the benchmark does."""
 
+import dis
 import inspect
 import types
 import warnings
@@ -58,6 +59,14 @@ class _Metrics(dict[str, float]):
         return dict, (dict(self),)
 
 
+def _does_nothing(function: Callable[..., Any] | None) -> bool:
+    """Say whether the function is absent, or only hands its arguments back, as most do."""
+    if not isinstance(function, types.FunctionType):
+        return function is None
+    idle = ("RESUME", "NOP", "LOAD_FAST", "DELETE_FAST", "BUILD_TUPLE", "RETURN_VALUE")
+    return all(line.opname.startswith(idle) for line in dis.get_instructions(function))
+
+
 class SubmissionRunner:
     """A submission at work on a workload."""
 
@@ -77,6 +86,9 @@ class SubmissionRunner:
         self._queue = queue
         self.eval_results: list[tuple[int, Row]] = []
         self._explained = 0
+        # Whether the weights are those that an evaluation would see.
+        self._never_prepares = _does_nothing(submission.prepare_for_eval)
+        self.is_prepared = self._never_prepares
         self.train_state: dict[str, Any] = {}
         params, model_state = receive_model(*workload.init_model_fn(keys.model_init))
         try:
@@ -102,8 +114,14 @@ class SubmissionRunner:
         state, self.state = self.state, State(None, None, None)
         return state
 
+    def adopt(self, state: State, prepared: bool) -> None:
+        """Go on from a checkpoint's state."""
+        self.state = state
+        self.is_prepared = prepared or self._never_prepares
+
     def step(self, step: int) -> bool:
         """Take the step of that number, and say whether the submission wants more."""
+        self.is_prepared = self._never_prepares
         if self._explained != len(self.eval_results):
             self._explain_new_results()
         data_key, update_key = self._keys.for_step(step)
@@ -142,6 +160,7 @@ class SubmissionRunner:
     def prepare_for_eval(self, steps_done: int) -> None:
         if self._submission.prepare_for_eval:
             self._call("prepare_for_eval", steps_done, self._keys.for_prepare(steps_done - 1))
+        self.is_prepared = True
 
     def _call(self, name: str, step: int, key: Any, **more: Any) -> None:
         returned = getattr(self._submission, name)(

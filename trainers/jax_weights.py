@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from algoray.runner.checkpoint.checkpoints import SHARDED
 from algoray.runner.checkpoint.reading import PlainReader
+from algoray.runner.checkpoint.state import SHARDED
 from algoray.runner.errors import UsageError
 from algoray.runner.trainer import State
 from algoray.trainers import jax_codec, jax_mesh

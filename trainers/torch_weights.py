@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from algoray.runner.checkpoint.checkpoints import SHARDED
 from algoray.runner.checkpoint.reading import PlainReader
+from algoray.runner.checkpoint.state import SHARDED
 from algoray.runner.errors import UsageError
 from algoray.runner.trainer import State
 from algoray.trainers import torch_sharding

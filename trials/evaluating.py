@@ -9,6 +9,7 @@ from typing import Any
 from algoray.runner.data import Split
 from algoray.runner.errors import UsageError
 from algoray.runner.evaluation import Evaluator
+from algoray.runner.options.config import RunConfig, validated
 from algoray.runner.progress import Row
 from algoray.runner.system import storage
 from algoray.runner.system.peers import Peers
@@ -22,6 +23,17 @@ from algoray.trials.sources import open_source
 from algoray.trials.worker.components import assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.workloads.registry import find_facts
+
+_OF_MODEL_AND_DATA = {
+    "workload",
+    "framework",
+    "seed",
+    "size",
+    "synthetic",
+    "precision",
+    "official_faults",
+    "torch_compile",
+}
 
 
 class _InTurn(Peers):
@@ -39,26 +51,18 @@ class _InTurn(Peers):
 
 def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
     """Return the plan of the trial's model and data, which needs none of its submission."""
-    config, submission = found.config, SubmissionSource("nadamw")
-    if found.workload_file:
-        find_facts(found.workload_file)  # Makes its name known.
-    stored_data = config.data_dir or ""
-    lasts = storage.is_remote(stored_data) or Path(stored_data).is_dir()
-    plain = Plan(config, submission, found.store.location).baseline()
-    plain = plain.changed(
-        **dict.fromkeys(("workers", "nodes", "gpus_per_node", "accelerator", "address"), None),
-        **dict.fromkeys(
-            ("devices_per_worker", "local_cache", "time_scale", "gpus_per_trial"), None
-        ),
-        micro_batches=1,
-        seed=config.seed,
-        batch_size=contents["devices"],
-        eval_batch_size=contents.get("eval_batch_size", config.eval_batch_size),
-        data_dir=stored_data if lasts else None,
-        device="cpu" if config.device == "cpu" else "auto",
-        wandb=False,
-    ).changed(**options)
-    return make_plan(resolve_options(plain.config, submission, local=True), submission, local=True)
+    stored = found.config
+    if found.record.workload_file:
+        find_facts(found.record.workload_file)  # Makes its name known.
+    data_lasts = storage.is_remote(stored.data_dir) or Path(stored.data_dir).is_dir()
+    values = stored.model_dump(include=_OF_MODEL_AND_DATA) | {
+        "batch_size": contents["devices"],
+        "eval_batch_size": contents.get("eval_batch_size", stored.eval_batch_size),
+        "data_dir": stored.data_dir if data_lasts else None,
+        "device": "cpu" if stored.device == "cpu" else "auto",
+    }
+    config, submission = validated(RunConfig, values | dict(options)), SubmissionSource("nadamw")
+    return make_plan(resolve_options(config, submission, local=True), submission, local=True)
 
 
 def evaluate(
@@ -77,10 +81,10 @@ def evaluate(
     ranks = devices if here.gpu else len(contents["ranks"])
     layout = Layout((ranks,), devices // ranks, here.gpu, threads=here.threads)
     row: Row = {"global_step": contents["progress"]["step"]}
-    if not any(done["global_step"] == row["global_step"] for done in contents["evaluations"]):
+    if found.passed_over:
         warn(
-            f"The trial did not evaluate at step {row['global_step']}, so these are its training "
-            "weights, without any average that prepare_for_eval would put in their place."
+            f"{found.passed_over} holds training weights that prepare_for_eval has not seen, so "
+            f"step {row['global_step']} is evaluated."
         )
     with ExitStack() as stack:
         components = assemble(plan, WorkerContext(layout), source, stack)

@@ -32,7 +32,7 @@ class InProcess:
         node = this_machine()
         return [replace(node, gpus=min(node.gpus, 1)) if options.framework == "pytorch" else node]
 
-    def run(self, job: Job, monitor: Monitor) -> None:
+    def run(self, job: Job[object], monitor: Monitor) -> None:
         ended, errors = threading.Event(), list[AlgorayError]()
         hears = threading.current_thread() is threading.main_thread()
 

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Row
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
+from algoray.trials.mailbox import Address
+from algoray.trials.plan import Plan
 
 Phase: TypeAlias = Literal[
     "starting", "opening the data", "setting up", "compiling", "training", "evaluating", "saving"
@@ -36,24 +39,61 @@ class Layout:
 
     def __str__(self) -> str:
         kind = f"{self.accelerator or ''} GPU".strip() if self.gpu else "CPU device"
-        parts = (self.workers, "worker"), (self.devices, kind), (len(self.per_node), "node")
         if self.gpu_share < 1:
             return f"1 worker with {self.gpu_share:g} of a {kind}"
-        return "{} with {} on {}".format(*(counted(*part) for part in parts))
+        workers, devices = counted(self.workers, "worker"), counted(self.devices, kind)
+        return f"{workers} with {devices} on {counted(len(self.per_node), 'node')}"
 
 
 @dataclass(frozen=True)
 class Assignment:
     """From the driver to a new group of workers: the attempt that they are to serve."""
 
-    job: Callable[[Any], Any]
+    job: Callable[[Any], object]
     layout: Layout
     attempt: str
 
 
-def worker_address(attempt: str, rank: int) -> str:
-    """Return where the driver sends a worker's controls; statuses go to the attempt's name."""
-    return f"{attempt}/{rank}"
+@dataclass(frozen=True)
+class Start:
+    """From the driver to the workers: how an attempt stands to what its folder holds.
+
+    A restart follows earlier attempts from step 0, since their checkpoints lack some state.
+    """
+
+    kind: Literal["fresh", "replace", "resume", "restart"]
+    earlier_attempts: int = 0
+
+    @property
+    def continues(self) -> bool:
+        return self.kind in ("resume", "restart")
+
+
+@dataclass(frozen=True)
+class WorkersPlaced:
+    """From the leader to the driver; until then, news of a loss is about earlier workers."""
+
+    placement_group: object
+
+
+@dataclass(frozen=True)
+class WorkersLost:
+    """From Ray Train's controller to the driver."""
+
+    summary: str
+    details: str
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    """From each worker to the leader, for the result."""
+
+    node: str
+    gpu_ids: tuple[str, ...]
+    device_bytes: int
+    host_bytes: int
+    # The hyperparameters that nothing has read.
+    unread: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -85,7 +125,8 @@ class WorkerStatus:
     warnings: tuple[str, ...] = ()
     done: bool = False
     failure: AlgorayError | None = None
-    answer: Any = None
+    # What the job returned; its type is the job's.
+    answer: object = None
 
     @property
     def activity(self) -> tuple[int, int, int]:
@@ -94,7 +135,8 @@ class WorkerStatus:
 
     @property
     def place(self) -> str:
-        return f"{self.phase} at step {self.step}" + f", in {self.stack}" * bool(self.stack)
+        place = f"{self.phase} at step {self.step}"
+        return f"{place}, in {self.stack}" if self.stack else place
 
 
 @dataclass(frozen=True)
@@ -112,3 +154,52 @@ class Ended:
     error: str | None = None
     # Whether a Tune scheduler suspended it, and may want it again.
     paused: bool = False
+
+
+@dataclass(frozen=True)
+class TrialNews:
+    """A message from the sweep's trial that has this key."""
+
+    key: str
+    message: WorkerStatus | Notice | Ended
+
+
+@dataclass(frozen=True)
+class Replay:
+    """From a sweep to a Tune trial that stands for a finished one: the evaluations to report."""
+
+    evaluations: tuple[Row, ...]
+
+
+def statuses_of(attempt: str) -> Address[WorkerStatus]:
+    return Address(attempt)
+
+
+def controls_for_worker(attempt: str, rank: int) -> Address[Control]:
+    return Address(f"{attempt}/{rank}")
+
+
+def assignments_for(group: str) -> Address[Assignment | None]:
+    """None tells a group of workers that no attempt follows."""
+    return Address(f"{group}/workers")
+
+
+def closing_of(group: str) -> Address[None]:
+    """Any message here tells the group's controller to start no more workers."""
+    return Address(f"{group}/controller")
+
+
+def news_of_group(group: str) -> Address[WorkersPlaced | WorkersLost]:
+    return Address(group)
+
+
+def news_for_sweep(sweep: str) -> Address[TrialNews]:
+    return Address(sweep)
+
+
+def controls_for_trial(key: str) -> Address[Control]:
+    return Address(key)
+
+
+def work_for_trial(key: str) -> Address[Plan | Replay]:
+    return Address(f"{key}/work")

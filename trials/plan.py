@@ -13,7 +13,7 @@ from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.traits import Traits, plain_batch_size
 from algoray.runner.facts import Facts, Framework, budget_s
 from algoray.runner.loop import Schedule
-from algoray.runner.options.config import RunConfig
+from algoray.runner.options.config import RunConfig, TrialConfig
 from algoray.runner.records.calibration import Calibration
 from algoray.workloads.custom.loading import Origin
 from algoray.workloads.registry import find_facts
@@ -62,11 +62,13 @@ class SubmissionSource:
 class Plan:
     """One trial, ready to be sent to its workers."""
 
-    config: RunConfig
+    config: TrialConfig
     submission: SubmissionSource
     folder: str
     # Tells this command's own restarts from another command's work.
     job: str = field(default_factory=lambda: secrets.token_hex(6))
+    # The options that the user left open, which a resume takes from the trial's record.
+    inherits: frozenset[str] = frozenset()
     # JSON files to write as `<key>_<preemption count>.json`.
     companions: Mapping[str, Any] = field(default_factory=dict)
     # From the sweep around the trial.
@@ -104,19 +106,17 @@ class Plan:
 
     @property
     def time_scale(self) -> float | None:
-        """What a real second counts as; None for raw seconds, and until `auto` is settled."""
+        """What a real second counts as; None for raw seconds, and until `auto` is calibrated."""
         if self.config.time_scale == "auto":
             return self.calibration.scale if self.calibration else None
         return self.config.time_scale
 
     @property
     def framework(self) -> Framework:
-        assert self.config.framework, "settled with the options"
         return self.config.framework
 
     @property
     def seed(self) -> int:
-        assert self.config.seed is not None, "settled with the folder"
         return self.config.seed
 
     @property
@@ -146,7 +146,7 @@ class Plan:
         )
 
     def changed(self, **options: Any) -> "Plan":
-        return replace(self, config=self.config.model_copy(update=options))
+        return replace(self, config=self.config.changed(**options))
 
     def baseline(self) -> "Plan":
         """Return the plan of NAdamW, which set the official pace, on the same data and devices."""

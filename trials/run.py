@@ -1,4 +1,4 @@
-"""The one way to run a trial: lock its folder, admit it, supervise its attempts, record its end."""
+"""The one way to run a trial: lock its folder, check it, supervise its attempts, record its end."""
 
 import functools
 import secrets
@@ -6,10 +6,9 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias, cast
 
-from algoray.runner.checkpoint import checkpoints
 from algoray.runner.control import Control
 from algoray.runner.errors import (
     AlgorayError,
@@ -21,23 +20,19 @@ from algoray.runner.errors import (
     WorkerLostError,
 )
 from algoray.runner.options.config import Options
-from algoray.runner.progress import Ending
 from algoray.runner.records import liveness
-from algoray.runner.records.calibration import Calibration
 from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
-from algoray.runner.system.files import writing
 from algoray.runner.wording import counted
-from algoray.trials import outcome
-from algoray.trials.driver import folder, lock
 from algoray.trials.driver.interrupts import Interrupted, Interrupts, caught
 from algoray.trials.driver.layout import lay_out, lay_out_again
 from algoray.trials.driver.monitor import Launcher, Monitor, View
-from algoray.trials.folder import records
+from algoray.trials.driver.resuming import check_resumable
+from algoray.trials.folder.trial_folder import LockedFolder, TrialFolder
 from algoray.trials.messages import Layout, WorkerStatus
 from algoray.trials.plan import Plan
-from algoray.trials.worker import attempt
-from algoray.trials.worker.context import Job
+from algoray.trials.worker import attempt, calibrating
+from algoray.trials.worker.context import Answer, Job
 
 # Gives the launcher, once it is clear that there is something to run; the store is the trial's.
 Connect: TypeAlias = Callable[[Plan, storage.Store], AbstractContextManager[Launcher]]
@@ -50,14 +45,14 @@ class StoppedFromOutside(SystemExit):
 def run_trial(plan: Plan, connect: Connect, view: View, layout: Layout | None = None) -> Result:
     """Return the trial's result, running it first unless it is finished.
 
-    A sweep gives the layout, and hears the signals itself.
+    A sweep gives the layout, and receives the signals itself.
     """
-    with lock.locked(plan.folder) as held, ExitStack() as stack:
-        plan, finished = folder.check_resumable(plan, held.store)
+    with TrialFolder.locked(plan.folder) as folder, ExitStack() as stack:
+        plan, finished = check_resumable(plan, folder)
         if finished:
             view.say(f"{plan.folder} is finished already.")
             return finished
-        launcher = stack.enter_context(connect(plan, held.store))
+        launcher = stack.enter_context(connect(plan, folder.store))
         interrupts = Interrupts()
         if layout is None:
             layout = lay_out(plan, launcher.nodes(plan.config))
@@ -66,66 +61,55 @@ def run_trial(plan: Plan, connect: Connect, view: View, layout: Layout | None = 
             )
             interrupts = stack.enter_context(caught())
         stack.callback(launcher.release)
-        supervisor = _Supervisor(plan, held, launcher, layout, view, interrupts)
-        stack.enter_context(liveness.published(held.store, supervisor.status))
+        supervisor = _Supervisor(plan, folder, launcher, layout, view, interrupts)
+        stack.enter_context(liveness.published(folder.store, supervisor.status))
         return supervisor.run()
 
 
-def run_job(job: Job, launcher: Launcher, layout: Layout, options: Options, view: View) -> Any:
+def run_job(
+    job: Job[Answer], launcher: Launcher, layout: Layout, options: Options, view: View
+) -> Answer:
     """Return rank 0's answer to a job that is no trial, such as a timing; it is tried once."""
     monitor = Monitor(launcher.mailbox, secrets.token_hex(6), layout, options, view)
     try:
-        launcher.run(job, monitor)
+        return _answer(job, launcher, monitor)
     finally:
         launcher.release()
-    return monitor.statuses[0].answer
 
 
-def record_ending(plan: Plan, store: storage.Store, ending: Ending | None, **more: Any) -> Result:
-    """Write the result of a trial that no worker has finished, from its newest checkpoint."""
-    start = records.resume_record(plan, store)
-    if start is None:
-        records.begin(plan, store)
-    elif start.get("calibration"):
-        plan = replace(plan, calibration=Calibration(**start["calibration"]))
-    progress = checkpoints.saved_progress(store)
-    written = [] if ending else records.evaluations(store, whole_lines=True)
-    if len(written) > len(progress.evaluations):
-        progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
-    progress.ending, progress.preemptions = ending, start["attempts"] - 1 if start else 0
-    seen = {name: start[name] for name in ("batch_size", "hardware") if start and name in start}
-    result = outcome.result_of(plan, progress, **seen, **more)
-    with writing(storage.join(plan.folder, RESULT)):
-        store.write(RESULT, result.to_json())
-    return result
+def _answer(job: Job[Answer], launcher: Launcher, monitor: Monitor) -> Answer:
+    launcher.run(job, monitor)
+    return cast(Answer, monitor.statuses[0].answer)
 
 
 @dataclass
 class _Supervisor:
-    """Sees an admitted plan through its attempts. It is their view, and adds the signals."""
+    """Sees a checked plan through its attempts. It is their view, and adds the signals."""
 
     plan: Plan
-    held: lock.FolderLock
+    folder: LockedFolder
     launcher: Launcher
     layout: Layout
     view: View
     interrupts: Interrupts
-
-    def __post_init__(self) -> None:
-        self._leader, self._asked = WorkerStatus(), Control()
-        # The faults since the newest checkpoint, and that checkpoint's step.
-        self._faults: list[AlgorayError] = []
-        self._saved_step = 0
+    _leader: WorkerStatus = field(default_factory=WorkerStatus)
+    _asked: Control = field(default_factory=Control)
+    # The faults since the newest checkpoint, and that checkpoint's step.
+    _faults: list[AlgorayError] = field(default_factory=list)
+    _saved_step: int = 0
 
     def say(self, text: str) -> None:
         self.view.say(text)
 
     def on_status(self, news: Sequence[WorkerStatus]) -> Control:
-        self._leader = news[-1] if news else self._leader
+        if news:
+            self._leader = news[-1]
         if self._leader.saved_step > self._saved_step:
-            self._saved_step, self._faults = self._leader.saved_step, []
+            self._saved_step = self._leader.saved_step
+            self._faults = []
         if self.interrupts.number and not self._asked.suspend and self._leader.training:
-            self.say("Stopping after a checkpoint; Ctrl-C stops at once.")
+            last = "a checkpoint" if self.plan.config.keep_checkpoints else "this step"
+            self.say(f"Stopping after {last}; Ctrl-C stops at once.")
         self._asked = self.view.on_status(news) | self.interrupts.control()
         return self._asked
 
@@ -146,14 +130,15 @@ class _Supervisor:
     def run(self) -> Result:
         while True:
             try:
-                calibration = self._attempt()
+                self._calibrate()
+                self._train()
             except (SuspendedError, WorkerLostError) as error:
                 if result := self._finished():
                     return result
                 self._recover(error)
             except StoppedFromOutside:
-                self.held.renew(new_attempt=True)
-                record_ending(self.plan, self.held.store, "scheduler")
+                self.folder.new_attempt()
+                self.folder.record_ending(self.plan, "scheduler")
                 raise
             except (TrialError, StorageError) as error:
                 with suppress(OSError, AlgorayError), storage.no_retry():
@@ -163,63 +148,86 @@ class _Supervisor:
                 self._record_failure(error)
                 raise
             else:
-                if calibration:
-                    self.say(f"Calibrated: a second here counts as {calibration.scale:.4g}.")
-                    self.plan = replace(self.plan, calibration=calibration)
-                elif result := self._finished():
+                if result := self._finished():
                     return result
-                else:
-                    raise StorageError(
-                        f"The workers' {RESULT} has not reached {self.plan.folder}. Is it shared?"
-                    )
+                raise StorageError(
+                    f"The workers' {RESULT} has not reached {self.plan.folder}. Is it shared?"
+                )
 
-    def _attempt(self) -> Calibration | None:
-        launcher, name = self.launcher, self.held.renew(new_attempt=True)
-        monitor = Monitor(launcher.mailbox, name, self.layout, self.plan.config, self)
-        launcher.run(functools.partial(attempt.train, self.plan), monitor)
-        calibration: Calibration | None = monitor.statuses[0].answer
-        return calibration
+    def _new_monitor(self) -> Monitor:
+        """Return the monitor of a new group of workers; the last group may no longer write."""
+        attempt = self.folder.new_attempt()
+        return Monitor(self.launcher.mailbox, attempt, self.layout, self.plan.config, self)
+
+    def _calibrate(self) -> None:
+        """Find the clock's scale in a job of its own, since the trial is owed fresh processes."""
+        if self.plan.config.time_scale != "auto":
+            return
+        job = functools.partial(calibrating.for_trial, self.plan)
+        calibration = _answer(job, self.launcher, self._new_monitor())
+        if calibration != self.plan.calibration:
+            self.say(f"Calibrated: a second here counts as {calibration.scale:.4g}.")
+        self.plan = replace(self.plan, calibration=calibration)
+
+    def _train(self) -> None:
+        monitor = self._new_monitor()
+        start = self.folder.start_for(self.plan)
+        if start.kind == "restart":
+            lost = "; ".join(self.folder.lost_state(self.plan))
+            self.say(f"No checkpoint holds {lost}, so the trial starts again from step 0.")
+        self.launcher.run(functools.partial(attempt.train, self.plan, start), monitor)
 
     def _finished(self) -> Result | None:
-        store = self.held.store
-        result = records.stored_result(store) if records.resume_record(self.plan, store) else None
-        return result if records.is_final(self.plan, result) else None
+        is_ours = self.folder.resume_record(self.plan) is not None
+        return self.folder.final_result(self.plan) if is_ours else None
 
     def _recover(self, error: SuspendedError | WorkerLostError) -> None:
         """Make ready for another attempt, or raise why there is none."""
-        suspended, most = isinstance(error, SuspendedError), self.plan.config.max_restarts
         if self.interrupts.number:
-            raise Interrupted(self.interrupts.number, str(error) if suspended else "Stopped.")
+            raise Interrupted(self.interrupts.number, self._where_it_stopped())
         if self._asked.suspend or self._asked.abort:
-            raise SuspendedError(str(error))
-        cause = "A node is going away." if suspended else str(error)
+            raise SuspendedError(self._where_it_stopped())
+        cause = "A node is going away." if isinstance(error, SuspendedError) else str(error)
         self._faults.append(error)
-        lost = None
-        if len(self._faults) > most:
-            lost = (
-                f"That is after {counted(most, 'restart')} without progress (--max-restarts). Mend "
-                "the cluster, then run again with --resume."
-            )
-        elif sum(isinstance(fault, HungError) for fault in self._faults) > 1:
-            lost = "It hung before without progress between, so it is not started again."
-        if lost:
-            self._record_failure(failure := WorkerLostError(f"{cause}\n{lost}"))
+        if reason := self._why_not_again():
+            failure = WorkerLostError(f"{cause}\n{reason}")
+            self._record_failure(failure)
             raise failure from None
-        self.say(f"{cause} Restarting ({len(self._faults)} of {most}).")
+        self.say(f"{cause} Restarting ({len(self._faults)} of {self.plan.config.max_restarts}).")
         self.on_status([WorkerStatus(step=self._leader.saved_step, clock_s=self._leader.saved_s)])
         nodes = self.launcher.nodes(self.plan.config)
         self.layout = lay_out_again(self.plan.config, self.layout, nodes)
 
+    def _why_not_again(self) -> str | None:
+        most = self.plan.config.max_restarts
+        if len(self._faults) > most:
+            return (
+                f"That is after {counted(most, 'restart')} without progress (--max-restarts). Mend "
+                "the cluster, then run again with --resume."
+            )
+        if sum(isinstance(fault, HungError) for fault in self._faults) > 1:
+            return "It hung before without progress between, so it is not started again."
+        return None
+
+    def _where_it_stopped(self) -> str:
+        """Say what the folder really holds to carry on from."""
+        start = self.folder.start_for(self.plan)
+        if not start.continues:
+            return "Stopped before the trial had recorded anything. Run the command again."
+        if lost := self.folder.lost_state(self.plan):
+            return f"Stopped. No checkpoint holds {'; '.join(lost)}; start again with --overwrite."
+        if step := self.folder.progress().step:
+            return f"Stopped, with a checkpoint at step {step}. Carry on with --resume."
+        return "Stopped. Nothing was saved, so --resume starts again from step 0."
+
     def _record_failure(self, error: AlgorayError) -> None:
-        plan, store = self.plan, self.held.store
+        folder = self.folder
         # Whatever hinders this must not hide the error itself.
         with suppress(OSError, AlgorayError), storage.no_retry():
-            self.held.renew()
-            if isinstance(error, CheckpointWriteError) and (
-                error.checkpoint not in checkpoints.finished(store)
-            ):
-                store.remove(error.checkpoint)  # A full disk then has room for the result.
-            self.held.renew(new_attempt=True)
+            if isinstance(error, CheckpointWriteError):
+                folder.discard_unfinished(error.checkpoint)
+            folder.new_attempt()
             # A trial that never began leaves the results that it was to replace.
-            if not records.replaces(plan, store):
-                record_ending(plan, store, None, error=str(error), warnings=self._leader.warnings)
+            if folder.start_for(self.plan).kind != "replace":
+                warnings = self._leader.warnings
+                folder.record_ending(self.plan, None, error=str(error), warnings=warnings)

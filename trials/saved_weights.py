@@ -10,13 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from algoray.runner import frameworks
-from algoray.runner.checkpoint.checkpoints import CONTENTS, finished, flaw_of
+from algoray.runner.checkpoint.checkpoints import CONTENTS, flaw_of, prepared_weights
 from algoray.runner.checkpoint.reading import PlainReader
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
-from algoray.runner.options.config import RunConfig
+from algoray.runner.options.config import TrialConfig
 from algoray.runner.system import storage
-from algoray.trials.folder import records
+from algoray.trials.folder.names import CONFIG
+from algoray.trials.folder.records import StartRecord
+from algoray.trials.folder.trial_folder import TrialFolder
+
+# Earlier releases did not note whether a checkpoint's weights were fit to evaluate.
+_NEVER_AVERAGED = ("adamw", "nadamw", "nesterov", "heavy_ball", "muon")
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,16 @@ class Found:
 
     store: storage.Store
     name: str
-    config: RunConfig
-    # Where the workload is defined, if it is the user's own.
-    workload_file: str | None
+    record: StartRecord
+    # A newer checkpoint that holds only training weights.
+    passed_over: str | None = None
+
+    @property
+    def config(self) -> TrialConfig:
+        return self.record.config
 
     @property
     def framework(self) -> Framework:
-        assert self.config.framework, "settled before it was stored"
         return self.config.framework
 
     def contents(self) -> dict[str, Any]:
@@ -87,24 +95,53 @@ def _weights(framework: Framework) -> Any:
 
 
 @contextmanager
-def found_at(trial: str | os.PathLike[str], step: int | None = None) -> Iterator[Found]:
-    """Yield the newest checkpoint of a trial's folder, or the one that the path or `step` names."""
+def found_at(
+    trial: str | os.PathLike[str], step: int | None = None, *, to_evaluate: bool = False
+) -> Iterator[Found]:
+    """Yield the newest checkpoint of a trial's folder, or the one that the path or `step` names.
+
+    `to_evaluate` asks for weights that `prepare_for_eval` has given, which may be an average.
+    """
     location = storage.resolve(os.fspath(trial), "The trial")
     if named := re.fullmatch(r"(.*)/checkpoint_(\d+)/?(\?.*)?", location):
-        location, step = named[1] + (named[3] or ""), int(named[2]) if step is None else step
-    with storage.opened(location) as store:
-        if (start := records.stored_start(store)) is None:
+        location = named[1] + (named[3] or "")
+        step = int(named[2]) if step is None else step
+    with TrialFolder.opened(location) as folder:
+        if (record := folder.record()) is None:
             raise UsageError(
-                f"{location} is not a trial's folder: it has no {records.CONFIG}. Give one such as "
+                f"{location} is not a trial's folder: it has no {CONFIG}. Give one such as "
                 "results/nadamw/study_0/digits_jax/trial_1."
             )
-        if not (names := finished(store)):
+        if not (names := folder.checkpoints()):
             raise UsageError(
                 f"{location} has no checkpoint. Train with --keep-checkpoints 1 or more."
             )
-        if (name := names[0] if step is None else f"checkpoint_{step}") not in names:
+        name = names[0] if step is None else f"checkpoint_{step}"
+        if name not in names:
             raise UsageError(f"{location} has no {name}. Choose from: {', '.join(names)}.")
-        yield Found(store, name, start["config"], start.get("workload_file"))
+        never_averaged = record.format_version <= 2 and record.submission in _NEVER_AVERAGED
+        if to_evaluate and not never_averaged:
+            yield _prepared(folder, record, name, or_earlier=step is None)
+        else:
+            yield Found(folder.store, name, record)
+
+
+def _prepared(folder: TrialFolder, record: StartRecord, name: str, *, or_earlier: bool) -> Found:
+    if weights := prepared_weights(folder.store, name):
+        return Found(folder.store, weights, record)
+    for other in folder.checkpoints():
+        if not (weights := prepared_weights(folder.store, other)):
+            continue
+        if or_earlier:
+            return Found(folder.store, weights, record, passed_over=name)
+        way = f"Take {other} (--step {other.removeprefix('checkpoint_')})."
+        break
+    else:
+        way = "No other is kept, so train on to an evaluation or to the trial's end."
+    raise UsageError(
+        f"{storage.join(folder.location, name)} holds training weights, which prepare_for_eval "
+        f"has not seen and may replace by an average. {way}"
+    )
 
 
 def load_checkpoint(trial: str | os.PathLike[str], step: int | None = None) -> Checkpoint:

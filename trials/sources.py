@@ -21,7 +21,7 @@ def resolve_locations(options: Options) -> Options:
     """Return the options with the data's locations checked, for a command without a plan."""
     data_dir = storage.resolve(options.data_dir or default_data_dir(), "--data-dir")
     cache = options.local_cache and storage.resolve(options.local_cache, "--local-cache")
-    return options.model_copy(update={"data_dir": data_dir, "local_cache": cache})
+    return options.changed(data_dir=data_dir, local_cache=cache)
 
 
 def opener(facts: Facts[Any], options: Options) -> Opener:

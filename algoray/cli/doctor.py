@@ -37,7 +37,7 @@ def doctor(*, json: Switch = False, **options: Any) -> None:
     with connected(given.address):
         from algoray.cluster.doctor import examine
 
-        findings = examine(given.model_copy(update=places), Notes())
+        findings = examine(given.changed(**places), Notes())
     if json:
         print(strict_json(dataclasses.asdict(findings)), end="")
     else:

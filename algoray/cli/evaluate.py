@@ -36,12 +36,12 @@ def evaluate(
     split
         One or more. Default: validation.
     step
-        The checkpoint's step. Default: the newest.
+        The checkpoint's step. Default: the newest with weights that were prepared for evaluation.
     json
         Print JSON instead of a table.
     """
     splits = [_SPLITS[name] for name in dict.fromkeys(split or ["validation"])]
-    with output_kept_for_json(json), saved_weights.found_at(trial, step) as found:
+    with output_kept_for_json(json), saved_weights.found_at(trial, step, to_evaluate=True) as found:
         checked = build_config(RunConfig, {**options, "workload": found.config.workload})
         given = {name: getattr(checked, name) for name in options}
         row = evaluating.evaluate(

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import platform
-import secrets
 import sys
 import time
 from collections.abc import Sequence
@@ -29,10 +28,8 @@ from algoray.runner.system import storage
 from algoray.runner.system.environment import environment
 from algoray.runner.system.machine import local_cpus, local_gpus
 from algoray.trials.driver.console import summary
-from algoray.trials.driver.folder import remove_trial
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder, remove_trial, trial_folders
 from algoray.trials.plan import Plan
-from algoray.trials.sweep.folders import trial_folders
 
 _ALL_CHECKPOINTS = 1_000_000
 
@@ -101,10 +98,7 @@ def _plan(
 ) -> Plan:
     trial = storage.join(location, f"trial_{index + 1}")
     resume = flags["resume_last_run"] and not flags["overwrite"]
-    seed = secrets.randbits(31) if flags["rng_seed"] is None else flags["rng_seed"] + index
-    with storage.opened(trial) as store:
-        if resume and flags["rng_seed"] is None and (start := records.stored_start(store)):
-            seed = start["config"].seed
+    seed = None if flags["rng_seed"] is None else flags["rng_seed"] + index
     kept = _ALL_CHECKPOINTS if flags["save_intermediate_checkpoints"] else 1
     values = {
         **{name: flags[name] for name in ("workload", "framework", "data_dir", "torch_compile")},
@@ -121,7 +115,10 @@ def _plan(
         "wandb": flags["use_wandb"],
         "profile": flags["profile"] or flags["capture_jax_trace"],
     }
-    plan = plan_trial(build_config(RunConfig, values | ours).model_copy(update={"hparams": point}))
+    plan = plan_trial(build_config(RunConfig, values | ours).changed(hparams=point))
+    with TrialFolder.opened(trial) as folder:
+        if resume and (record := folder.record()):
+            plan = record.followed_by(plan)  # The metadata has the seed.
     companions = {"flags": flags | ours, "meta_data": _metadata(plan)}
     return dataclasses.replace(plan, folder=trial, companions=companions)
 

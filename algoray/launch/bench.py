@@ -23,7 +23,7 @@ from algoray.trials.messages import Layout
 from algoray.trials.plan import Plan
 from algoray.trials.run import run_job
 from algoray.trials.sweep.planning import expand_workloads
-from algoray.trials.worker.context import Job
+from algoray.trials.worker.context import Answer, Job
 from algoray.trials.worker.step_timing import Length
 
 
@@ -64,7 +64,9 @@ def calibrate_all(
     return list(_answers(plans, lambda plan: functools.partial(steps.calibrate, plan), view))
 
 
-def _answers(plans: Sequence[Plan], job_of: Callable[[Plan], Job], view: View) -> Iterator[Any]:
+def _answers(
+    plans: Sequence[Plan], job_of: Callable[[Plan], Job[Answer]], view: View
+) -> Iterator[Answer]:
     """Yield each plan's answer, from jobs that run one after another, each in fresh processes."""
     for plan in plans:
         check_here(plan)
@@ -79,5 +81,5 @@ def _answers(plans: Sequence[Plan], job_of: Callable[[Plan], Job], view: View) -
                 yield run_job(job_of(plan), launcher, layout, plan.config, view)
 
 
-def _alone(job: Job, layout: Layout, plan: Plan, view: View) -> Any:
+def _alone(job: Job[Answer], layout: Layout, plan: Plan, view: View) -> Answer:
     return run_job(job, InProcess(), layout, plan.config, view)

@@ -1,7 +1,7 @@
 """One trial from its options to its result, on whatever the options point to."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,16 @@ from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
 from algoray.trials.driver import console
-from algoray.trials.driver.folder import next_free
 from algoray.trials.driver.layout import Node, lay_out, this_machine
 from algoray.trials.driver.monitor import Launcher
-from algoray.trials.driver.planning import find_submission, make_plan, resolve_options
+from algoray.trials.driver.planning import (
+    find_submission,
+    make_plan,
+    numbered,
+    resolve_options,
+    workload_folder,
+)
+from algoray.trials.folder.trial_folder import next_free_number
 from algoray.trials.in_process import InProcess
 from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.run import run_trial
@@ -63,7 +69,7 @@ def check_here(plan: Plan) -> None:
     if nodes := known_nodes(plan.config):
         lay_out(plan, nodes)
         if not plan.config.in_process and not storage.is_remote(plan.config.data_dir or ""):
-            open_source(plan.facts, plan.config.model_copy(update={"local_cache": None}))
+            open_source(plan.facts, plan.config.changed(local_cache=None))
 
 
 def plan_trial(config: RunConfig) -> Plan:
@@ -73,8 +79,12 @@ def plan_trial(config: RunConfig) -> Plan:
 
 def run_config(config: RunConfig, *, quiet: bool = False) -> Result:
     plan = plan_trial(config)
-    with next_free(plan) if config.trial == "next" else nullcontext(plan) as numbered:
-        return run_plan(numbered, quiet=quiet)
+    if config.trial != "next":
+        return run_plan(plan, quiet=quiet)
+    if plan.config.resume or plan.config.overwrite:
+        raise UsageError("--trial next makes a new trial. Leave --resume and --overwrite out.")
+    with next_free_number(workload_folder(plan.config, plan.name)) as number:
+        return run_plan(numbered(plan, number), quiet=quiet)
 
 
 def run_plan(plan: Plan, *, quiet: bool = False) -> Result:

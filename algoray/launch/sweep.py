@@ -47,26 +47,28 @@ def configure(given: Mapping[str, Any], file: str | os.PathLike[str] | None) -> 
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _plan_sweeps(configs: Sequence[SweepConfig]) -> list[SweepPlan]:
-    entries = [find_submission(config) for config in configs]
+    submissions = [find_submission(config) for config in configs]
     local = trains_here(configs[0]) and not configs[0].dry_run
     # A built-in algorithm runs in either framework, and takes that of the others.
     own = [
         resolve_options(c, e, local=local).framework
-        for c, e in zip(configs, entries, strict=True)
+        for c, e in zip(configs, submissions, strict=True)
         if e.bundle or e.optimizer
     ]
     alike: dict[str, Any] = {"framework": own[0]} if own else {}
     sweeps = [
         plan_sweep(
-            resolve_options(config.model_copy(update=alike), submission, local=local),
+            resolve_options(config.changed(**alike), submission, local=local),
             submission,
             local=local,
         )
-        for config, submission in zip(configs, entries, strict=True)
+        for config, submission in zip(configs, submissions, strict=True)
     ]
     if len({each.name for each in sweeps}) < len(sweeps):
         raise UsageError(
@@ -163,7 +165,7 @@ def _search(config: SweepConfig) -> Search | None:
 
 def _likely_hardware(config: SweepConfig) -> tuple[float, int]:
     """Return a trial's GPUs and the trials at once: here, else on one machine like the official."""
-    on_gpus = config.model_copy(update={"device": "gpu", "accelerator": None})
+    on_gpus = config.changed(device="gpu", accelerator=None)
     here = [node for node in known_nodes(config) or () if node.gpus]
     layout = choose_layout(on_gpus, here or [Node(1, OFFICIAL_GPUS)] * 64, check=False)
     at_once = _room(config, layout, here) if here else config.max_concurrent or 1
@@ -187,6 +189,6 @@ def _share_out(
 
 def _run_in_turn(scheduler: SweepScheduler, launcher: Launcher, layout: Layout) -> None:
     while trial := scheduler.next_trial():
-        relay = Relay(launcher.mailbox, scheduler.address, trial.key, lambda _: scheduler.tick())
+        relay = Relay(launcher.mailbox, scheduler.name, trial.key, lambda _: scheduler.tick())
         relay.tell(run_sweep_trial(trial.plan, launcher, layout, relay))
         scheduler.tick()

@@ -1,27 +1,20 @@
 """Checkpoints: a folder for each, which counts once its manifest, written last, exists."""
 
 import copy
-import gc
 import itertools
 import json
 import os
-import random
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from algoray.runner.checkpoint.blobs import BlobWriter, read_blob
-from algoray.runner.checkpoint.snapshot import Codec, Origin, Reader, Writer
-from algoray.runner.checkpoint.unsaved import Unsaved
+from algoray.runner.checkpoint.state import StateFiles
 from algoray.runner.errors import CheckpointWriteError, StorageError, UsageError
 from algoray.runner.progress import Progress, Row
 from algoray.runner.records.history import HISTORY
@@ -33,7 +26,8 @@ from algoray.runner.trainer import State
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 CONTENTS = "contents.json"
-SHARDED = "sharded"
+# Inside a trial's last checkpoint: the weights after `prepare_for_eval`, if it holds others.
+PREPARED = "prepared"
 # Evaluations are moved out of `contents.json` this many at a time, so that it stays small.
 _PAGE_ROWS = 256
 
@@ -82,6 +76,75 @@ def saved_progress(store: Store) -> Progress:
     return Progress()
 
 
+def lost_state(store: Store) -> list[str]:
+    """Name the state that the trial's newest readable checkpoint is known to lack."""
+    for name in finished(store):
+        with suppress(ValueError, KeyError, TypeError):
+            ranks = json.loads(store.read(f"{name}/{CONTENTS}") or b"")["ranks"]
+            return sorted({lost for rank in ranks for lost in rank.get("unsaved", ())})
+    return []
+
+
+def _is_prepared(contents: Mapping[str, Any]) -> bool:
+    # Earlier releases did not say, but a step that was evaluated had been prepared.
+    steps = [row["global_step"] for row in contents["evaluations"][-1:] if "global_step" in row]
+    return bool(contents.get("prepared", steps == [contents["progress"]["step"]]))
+
+
+def prepared_weights(store: Store, name: str) -> str | None:
+    """Return where a checkpoint holds the weights that an evaluation would see, if it does."""
+    if store.read(f"{name}/{PREPARED}/{MANIFEST}") is not None:
+        return f"{name}/{PREPARED}"
+    try:
+        return name if _is_prepared(json.loads(store.read(f"{name}/{CONTENTS}") or b"")) else None
+    except (ValueError, KeyError, TypeError):
+        return name  # Whoever loads it says that it is corrupt.
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The checkpoint from which an attempt carries on; without a name, it starts at step 0."""
+
+    name: str | None = None
+    progress: Progress = field(default_factory=Progress)
+    prepared: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def choose(store: Store, *, discard_all: bool = False) -> Chosen:
+    """Return the newest whole checkpoint; only the leader calls this."""
+    flaws: list[str] = []
+    for name in [] if discard_all else finished(store):
+        store.pull(name)
+        if (flaw := flaw_of(store.path / name)) is None:
+            try:
+                contents = json.loads((store.path / name / CONTENTS).read_bytes())
+                warnings = tuple(f"{text}; going back to {name}." for text in flaws)
+                return Chosen(name, progress_of(store, contents), _is_prepared(contents), warnings)
+            except ValueError as error:
+                flaw = str(error)
+        flaws.append(f"{name} is corrupt ({flaw})")
+    if flaws:
+        raise UsageError(
+            f"Every checkpoint in {store.location} is corrupt: {'; '.join(flaws)}. "
+            "Restore the files from a copy, or start again with --overwrite."
+        )
+    _discard_after(store, None)
+    return Chosen()
+
+
+def _discard_after(store: Store, kept: str | None) -> None:
+    """Remove what is broken or unfinished, so that it is never counted among those kept."""
+    for newer in itertools.takewhile(lambda name: name != kept, newest_first(store)):
+        _discard(store, newer)
+
+
+def _discard(store: Store, name: str) -> None:
+    # The manifest goes first, so that a half-deleted checkpoint never counts.
+    store.remove(f"{name}/{MANIFEST}")
+    store.remove(name)
+
+
 @dataclass
 class Checkpoints:
     """Saves and restores one trial. Every rank makes the same calls."""
@@ -89,13 +152,10 @@ class Checkpoints:
     store: Store
     keep: int
     peers: Peers
-    codec: Callable[[], Codec]
-    # The runner's own objects to which a state may refer.
-    fixtures: Mapping[str, Any]
+    files: StateFiles
     data_fingerprint: str
     devices: int
     batch_size: int
-    warn: Callable[[str], None]
     # Recorded so that `algoray eval` can repeat an evaluation to the digit.
     eval_batch_size: int | None = None
     # Raises unless this attempt may still write.
@@ -106,47 +166,42 @@ class Checkpoints:
     _pages: list[int] = field(default_factory=list)
     _pending: Future[None] | None = None
 
-    def survey(self, fresh: State, built_with: Collection[str] = ()) -> None:
-        """Take note of the state that `init_optimizer_state` has just returned.
-
-        `built_with` names the attributes that the workload had before that call.
-        """
-        codec = self.codec()
-        codec.note_fresh(fresh)
-        fixtures = {**self.fixtures, **codec.fixtures(fresh)}
-        self._origin = origin = Origin.survey(fresh, codec, fixtures)
-        named = {id(value) for value in (*fixtures.values(), *codec.homes(fresh).values())}
-        opaque = {id(reference()) for reference in origin.opaque}
-
-        def is_saved(value: Any) -> bool:
-            return id(value) in named or (
-                id(value) not in opaque and origin.number(value) is not None
-            )
-
-        self._unsaved = Unsaved(self.fixtures["workload"], built_with, origin.opaque, is_saved)
-        if origin.has_iterator:
-            self.warn(
-                "The optimizer state holds a generator, which a resume or restart would begin "
-                "anew. Compute its values from global_step instead."
-            )
-
-    def _warn_of(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.warn(
-                f"No checkpoint holds {name}, which changes in training, so a resume or restart "
-                "resets it. Keep it in optimizer_state, or make it in init_optimizer_state."
-            )
-
     def save(
-        self, state: State, progress: Progress, then: Callable[[], None] = lambda: None
+        self,
+        state: State,
+        progress: Progress,
+        then: Callable[[], None] = lambda: None,
+        *,
+        prepared: bool = True,
     ) -> None:
-        """Write a checkpoint, and call `then` once it counts."""
+        """Write a checkpoint, and call `then` once it counts.
+
+        `prepared` says whether its weights are those that an evaluation would see.
+        """
+        self._save(f"checkpoint_{progress.step}", state, progress, then, prepared)
+
+    def add_prepared(self, state: State, progress: Progress) -> None:
+        """Add the weights to evaluate to this step's checkpoint."""
+        name = f"checkpoint_{progress.step}/{PREPARED}"
+        self._save(name, state._replace(optimizer=None), progress, lambda: None, prepared=True)
+        self.peers.broadcast(self.wait)
+
+    def _save(
+        self, name: str, state: State, progress: Progress, then: Callable[[], None], prepared: bool
+    ) -> None:
         self.wait()
-        name, store, peers = f"checkpoint_{progress.step}", self.store, self.peers
+        store, peers = self.store, self.peers
         with self._writing(name):
             peers.broadcast(lambda: self._make_empty(name))
-            (store.path / name).mkdir(exist_ok=True)
-            contents = self._write_state(store.path / name, state)
+            (store.path / name).mkdir(parents=True, exist_ok=True)
+            contents = {
+                "data": self.data_fingerprint,
+                "devices": self.devices,
+                "batch_size": self.batch_size,
+                "eval_batch_size": self.eval_batch_size,
+                "prepared": prepared,
+                **self.files.write(store.path / name, state),
+            }
             counters = {key: value for key, value in vars(progress).items() if key != "evaluations"}
             contents["progress"] = copy.deepcopy(counters)
             rows = progress.evaluations[len(self._pages) * _PAGE_ROWS :]
@@ -206,41 +261,8 @@ class Checkpoints:
         return sums
 
     def _make_empty(self, name: str) -> None:
-        self._discard(name)
-        (self.store.path / name).mkdir()
-
-    def _write_state(self, checkpoint: Path, state: State) -> dict[str, Any]:
-        codec = self.codec()
-        shared, own = codec.contents(state)
-        fixtures = {**self.fixtures, **codec.fixtures(state)}
-        with closing(BlobWriter(checkpoint, self.peers)) as blobs:
-            writer = Writer(self._origin, codec, fixtures, codec.homes(state), blobs.add)
-            parts = [writer.dumps(shared), writer.dumps((own, _generators()))]
-            digests = [blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts]
-            index = blobs.finish()
-        codec.save_sharded(checkpoint / SHARDED)
-        if writer.has_views:
-            self.warn(
-                "NumPy arrays in the optimizer state share memory, and after a resume or restart "
-                "they no longer would. Keep only the whole array, and slice it in each step."
-            )
-        mine: dict[str, Any] = {
-            **dict(zip(("shared", "own"), digests, strict=True)),
-            "outline": self._origin.outline,
-            "used": sorted(writer.used),
-            "refilled": sorted(writer.refilled),
-            "unsaved": [*self._unsaved.changed(), *codec.unsaved(state)],
-        }
-        ranks = self.peers.gather(mine)
-        self._warn_of(name for rank in ranks for name in rank["unsaved"])
-        return {
-            "data": self.data_fingerprint,
-            "devices": self.devices,
-            "batch_size": self.batch_size,
-            "eval_batch_size": self.eval_batch_size,
-            "ranks": ranks,
-            "index": index,
-        }
+        _discard(self.store, name)
+        (self.store.path / name).mkdir(parents=True)
 
     def _commit(
         self, name: str, contents: dict[str, Any], rows: list[Row], sums: list[dict[str, int]]
@@ -256,78 +278,35 @@ class Checkpoints:
         crc32[CONTENTS] = zlib.crc32(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "crc32": crc32}
         self.store.write(f"{name}/{MANIFEST}", json.dumps(manifest, indent=1))
-        for old in newest_first(self.store)[self.keep :]:
-            self._discard(old)
+        self._prune()
 
-    def restore(self, release: Callable[[], State]) -> tuple[State, Progress] | None:
-        """Return the newest whole checkpoint's state and progress, if there is one.
+    def _prune(self) -> None:
+        """Keep the newest checkpoints, and one with weights to evaluate if those have none."""
+        names = newest_first(self.store)
+        if len(names) <= self.keep:
+            return
+        evaluable = next((name for name in names if prepared_weights(self.store, name)), None)
+        for old in names[self.keep :]:
+            if old != evaluable:
+                _discard(self.store, old)
 
-        `release` then gives the fresh state, to which nothing else may refer any longer.
+    def restore(self, name: str, release: Callable[[], State]) -> State:
+        """Return the state in the checkpoint that `choose` has found.
+
+        `release` gives the fresh state, to which nothing else may refer any longer.
         """
-        name, progress, warnings = self.peers.broadcast(self._choose)
-        for warning in warnings:
-            self.warn(warning)
-        if name is None:
-            return None
         if not self.peers.leads:
             self.store.pull(name)
         checkpoint = self.store.path / name
         contents = json.loads((checkpoint / CONTENTS).read_bytes())
-        mine, codec, fresh = self._my_part(contents), self.codec(), release()
-        reader = Reader(
-            self._origin,
-            codec,
-            {**self.fixtures, **codec.fixtures(fresh)},
-            codec.homes(fresh),
-            partial(read_blob, checkpoint, contents["index"]),
-            mine.get("used"),
-            mine.get("refilled", ()),
-        )
-        fresh = codec.emptied(fresh)
-        gc.collect()
-        codec.load_sharded(checkpoint / SHARDED)
-        shared = reader.loads(reader.blob(mine["shared"]).tobytes())
-        own, (python_generator, numpy_generator) = reader.loads(reader.blob(mine["own"]).tobytes())
-        state = codec.adopt(fresh, shared, own)
-        random.setstate(python_generator)
-        np.random.set_state(numpy_generator)
-        self._warn_of(name for rank in contents["ranks"] for name in rank.get("unsaved", ()))
+        self._require_same_setting(contents)
+        state = self.files.read(checkpoint, contents, self.devices, release)
         self._pages = contents.get("older_evaluations", [])
         self.store.forget(name)
-        self.peers.broadcast(lambda: self._discard_after(name))
-        return state, progress
+        self.peers.broadcast(lambda: _discard_after(self.store, name))
+        return state
 
-    def _choose(self) -> tuple[str | None, Progress, list[str]]:
-        flaws: list[str] = []
-        for name in finished(self.store):
-            self.store.pull(name)
-            if (flaw := flaw_of(self.store.path / name)) is None:
-                try:
-                    contents = json.loads((self.store.path / name / CONTENTS).read_bytes())
-                    progress = progress_of(self.store, contents)
-                    return name, progress, [f"{text}; going back to {name}." for text in flaws]
-                except ValueError as error:
-                    flaw = str(error)
-            flaws.append(f"{name} is corrupt ({flaw})")
-        if flaws:
-            raise UsageError(
-                f"Every checkpoint in {self.store.location} is corrupt: {'; '.join(flaws)}. "
-                "Restore the files from a copy, or start again with --overwrite."
-            )
-        self._discard_after(None)
-        return None, Progress(), []
-
-    def _discard_after(self, kept: str | None) -> None:
-        """Remove what is broken or unfinished, so that it is never counted among those kept."""
-        for newer in itertools.takewhile(lambda name: name != kept, newest_first(self.store)):
-            self._discard(newer)
-
-    def _discard(self, name: str) -> None:
-        # The manifest goes first, so that a half-deleted checkpoint never counts.
-        self.store.remove(f"{name}/{MANIFEST}")
-        self.store.remove(name)
-
-    def _my_part(self, contents: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _require_same_setting(self, contents: Mapping[str, Any]) -> None:
         if contents["data"] != self.data_fingerprint:
             raise UsageError(
                 f"Cannot resume: the data has changed (fingerprint {contents['data']}, now "
@@ -338,21 +317,6 @@ class Checkpoints:
                 f"Cannot resume: get_batch_size gave {contents['batch_size']}, and now gives "
                 f"{self.batch_size}. Use {contents['devices']} devices, as before."
             )
-        ranks: list[Mapping[str, Any]] = contents["ranks"]
-        if (len(ranks), contents["devices"]) == (self.peers.workers, self.devices):
-            return ranks[self.peers.rank]
-        outlines = {*self.peers.gather(self._origin.outline), *(r["outline"] for r in ranks)}
-        if len(outlines) > 1 or len({rank["shared"] for rank in ranks}) > 1:
-            raise UsageError(
-                f"Cannot resume on {self.peers.workers} workers: this submission's state depends "
-                f"on the rank or their number. Use --workers {len(ranks)}, with "
-                f"{contents['devices']} devices in all, as before."
-            )
-        return ranks[self.peers.rank % len(ranks)]
-
-
-def _generators() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
 
 
 def _seal(checkpoint: Path) -> dict[str, int]:

@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from algoray.runner.errors import UsageError, unknown
-from algoray.runner.facts import Faults
+from algoray.runner.facts import Faults, Framework
 from algoray.runner.options.hyperparameters import Point, check_point, read_assignments
 from algoray.runner.options.user_files import read_document
 
@@ -133,6 +133,14 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     stored_code: bool = False
     """Resume with the copy of the code in the results, whatever has become of the original."""
 
+    def changed(self, **options: Any) -> Self:
+        """Return a copy with these options, checked as if the user had given them."""
+        return validated(type(self), self.given() | options)
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that are not left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
 
 class Options(Placement, frozen=True):
     """What `run` and `sweep` have in common."""
@@ -190,6 +198,29 @@ class Options(Placement, frozen=True):
     compile_cache: bool | None = None
     """Keep compiled code between runs. Default: at the tiny size."""
 
+    @pydantic.model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.overwrite and (self.resume or self.stored_code):
+            raise UsageError("--resume and --overwrite contradict each other. Give one of them.")
+        if self.eval_every_steps and self.eval_period:
+            raise UsageError(
+                "--eval-every-steps and --eval-period contradict each other. Give one."
+            )
+        if not self.in_process:
+            return self
+        if self.address or max(self.workers or 1, self.nodes or 1) > 1:
+            raise UsageError(
+                "--in-process trains in this one process, so it takes neither --address nor more "
+                "than one of --workers or --nodes. Leave it out to use Ray."
+            )
+        if self.loader_placement == "any":
+            raise UsageError("--loader-placement any needs Ray. Leave it or --in-process out.")
+        if self.install_requirements:
+            raise UsageError(
+                "--install-requirements needs Ray. With --in-process, use pip yourself."
+            )
+        return self
+
 
 class RunConfig(Options, frozen=True):
     """Everything that defines one trial."""
@@ -207,6 +238,11 @@ class RunConfig(Options, frozen=True):
         """Whether all hyperparameters were given, and not just some by `--set`."""
         return self.hparams is not None and not self._only_set
 
+    def changed(self, **options: Any) -> Self:
+        config = super().changed(**options)
+        config._only_set = self._only_set  # type: ignore[misc]
+        return config
+
     def differences(self, other: "RunConfig") -> list[str]:
         """Name what differs from `other`, apart from what may change at a resume."""
         # The submission is compared by its content, since its path may change.
@@ -222,7 +258,23 @@ class RunConfig(Options, frozen=True):
         ]
 
 
+class TrialConfig(RunConfig, frozen=True):
+    """A trial's options once they are resolved: nothing that it depends on is left open."""
+
+    framework: Framework
+    seed: Seed
+    data_dir: Location
+    trial: Count = 1
+
+
 Config = TypeVar("Config", bound=Placement)
+
+
+def validated(model: type[Config], values: Mapping[str, Any]) -> Config:
+    try:
+        return model(**values)
+    except pydantic.ValidationError as error:
+        raise explain(error, model) from None
 
 
 def build_config(
@@ -253,10 +305,7 @@ def build_config(
             values["set"] = fixed
         else:
             values["hparams"] = (values.get("hparams") or {}) | fixed
-    try:
-        config = model(**values)
-    except pydantic.ValidationError as error:
-        raise explain(error, model) from None
+    config = validated(model, values)
     if isinstance(config, RunConfig):
         config._only_set = bool(fixed) and point is None  # type: ignore[misc]
     return config

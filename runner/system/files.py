@@ -64,7 +64,7 @@ def writing(what: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Could not write {what}: {error.strerror or error}. Earlier checkpoints are whole. "
+            f"Could not write {what}: {error.strerror or error}. What was saved before is whole. "
             "Free some disk space or mend the storage, then run again with --resume."
         ) from None
 

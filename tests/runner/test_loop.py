@@ -13,7 +13,7 @@ from algoray.runner.clock import Clock
 from algoray.runner.control import Control
 from algoray.runner.errors import SuspendedError, TrialError
 from algoray.runner.facts import Target
-from algoray.runner.loop import Loop, Schedule
+from algoray.runner.loop import Halt, Loop, Schedule, decide_halt
 from algoray.runner.progress import Progress
 from algoray.runner.system.peers import Peers, Rendezvous
 
@@ -111,6 +111,30 @@ def on_ranks(worlds, schedule):
 
 def column(progress, name):
     return [row[name] for row in progress.evaluations]
+
+
+@pytest.mark.parametrize(
+    ("clock_s", "control", "complete", "checkpoint_due", "halt"),
+    [
+        (5, Control(), None, False, Halt(save=False)),
+        (5, Control(), None, True, Halt()),
+        (5, Control(suspend=True), None, False, Halt()),
+        (11, Control(), None, False, Halt(evaluate=True)),
+        (11, Control(suspend=True), None, False, Halt(evaluate=True)),
+        (11, Control(bound_s=11), None, False, Halt(evaluate=True)),
+        (12, Control(bound_s=11), None, False, Halt("pruned")),
+        (12, Control(bound_s=11, stop="gave_up"), None, False, Halt("gave_up")),
+        (5, Control(), "max_steps", False, Halt("max_steps", evaluate=True)),
+        (5, Control(1, "scheduler"), "submission", False, Halt("submission", evaluate=True)),
+        (100, Control(), None, False, Halt("budget")),
+        (100, Control(stop="scheduler"), "max_steps", False, Halt("budget")),
+    ],
+)
+def test_the_decision_at_a_halt(clock_s, control, complete, checkpoint_due, halt):
+    progress = Progress(7, submission_s=clock_s, evaluations=[{"global_step": 1, "score": 1}])
+    assert decide_halt(SCHEDULE, progress, control, complete, checkpoint_due) == halt
+    never = replace(SCHEDULE, eval_splits="none")
+    assert not decide_halt(never, progress, control, complete, checkpoint_due).evaluate
 
 
 def test_first_evaluation_follows_the_first_step_and_then_one_each_period():

@@ -17,7 +17,8 @@ from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
-from algoray.trials.driver import folder, lock
+from algoray.trials.folder import lock
+from algoray.trials.folder.trial_folder import remove_trial
 from benchmarks.local_s3 import PROGRAM, LocalS3
 from tests.launch import steps, train
 from tests.submitting import KILL, fault, submission
@@ -201,7 +202,7 @@ def test_a_trial_is_removed_from_a_bucket_without_other_files(bucket):
         with storage.opened(place := storage.join(bucket, "removal", name)) as store:
             for file in ("config.json", "checkpoint_1/manifest.json", *others):
                 store.write(file, "{}")
-            folder.remove_trial(place)
+            remove_trial(place)
             assert store.names() == others
     with storage.opened(storage.join(bucket, "removal")) as store:
         assert store.names() == ["trial_2"]

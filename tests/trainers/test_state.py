@@ -15,7 +15,8 @@ import torch
 
 import algoray
 from algoray.runner import frameworks
-from algoray.runner.checkpoint.checkpoints import Checkpoints, finished, saved_progress
+from algoray.runner.checkpoint.checkpoints import Checkpoints, choose, finished, saved_progress
+from algoray.runner.checkpoint.state import StateFiles
 from algoray.runner.errors import StorageError
 from algoray.runner.facts import Kernels, Setup
 from algoray.runner.progress import Progress
@@ -195,12 +196,9 @@ def test_a_resume_never_holds_the_fresh_state_and_the_saved_one_together(tmp_pat
 
 
 def checkpoints_in(folder, **more):
-    fixtures = {"workload": Store(folder)}
-    made = Checkpoints(
-        Store(folder), 2, Peers(), lambda: JaxCodec(False), fixtures, "", 1, 1, print, **more
-    )
-    made.survey(State(np.zeros(3), {}, None))
-    return made
+    fresh, fixtures = State(np.zeros(3), {}, None), {"workload": Store(folder)}
+    files = StateFiles(fresh, lambda: JaxCodec(False), fixtures, Peers(), print)
+    return Checkpoints(Store(folder), 2, Peers(), files, "", 1, 1, **more)
 
 
 def test_a_checkpoint_in_the_background_holds_the_state_of_its_step(tmp_path):
@@ -213,9 +211,10 @@ def test_a_checkpoint_in_the_background_holds_the_state_of_its_step(tmp_path):
     assert not counted and not finished(Store(tmp_path))
     may_commit.set()
     checkpoints.wait()
-    state, saved = checkpoints_in(tmp_path).restore(lambda: State(None, None, None))
+    chosen = choose(Store(tmp_path))
+    state = checkpoints_in(tmp_path).restore(chosen.name, lambda: State(None, None, None))
     assert (counted, state.optimizer.tolist()) == ([1], [1, 1, 1])
-    assert saved == Progress(step=1, evaluations=[{"score": 1}])
+    assert chosen.progress == Progress(step=1, evaluations=[{"score": 1}])
 
     checkpoints.fence = (tmp_path / "absent").read_bytes
     checkpoints.save(State(slots, {}, None), progress)
@@ -228,13 +227,14 @@ def test_a_checkpoint_does_not_grow_with_the_evaluations(tmp_path):
     progress, state = Progress(), State(np.ones(3), {}, None)
     for progress.step in (300, 3000):
         checkpoints = checkpoints_in(tmp_path)
-        checkpoints.restore(lambda: state)
+        if earlier := choose(Store(tmp_path)).name:
+            checkpoints.restore(earlier, lambda: state)
         progress.evaluations = [{"score": step} for step in range(progress.step)]
         checkpoints.save(state, progress)
         contents = json.loads((tmp_path / f"checkpoint_{progress.step}/contents.json").read_text())
         assert len(contents["evaluations"]) <= 256 and saved_progress(Store(tmp_path)) == progress
     (tmp_path / "history/evaluations_5.json").write_text("[]")
-    assert checkpoints_in(tmp_path).restore(lambda: state)[1].step == 300
+    assert choose(Store(tmp_path)).progress.step == 300
 
 
 def settings():

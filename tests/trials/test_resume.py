@@ -11,7 +11,8 @@ import pytest
 
 import algoray
 from algoray.runner.errors import StorageError, TrialError, UsageError, WorkerLostError
-from algoray.trials.driver import folder, lock
+from algoray.trials.folder import lock
+from algoray.trials.folder.trial_folder import remove_trial
 from tests.launch import Transcript, interrupted, steps, train
 from tests.submitting import KILL, fault, rows, submission, write
 
@@ -161,7 +162,7 @@ def test_overwrite_waits_for_the_first_step_and_leaves_other_files(unfinished, t
         resume(resume=False, overwrite=True, submission=crashes)
     assert resume().weights_digest == unbroken.weights_digest
     assert len(rows(resume(resume=False, overwrite=True, max_steps=2))) == 2
-    folder.remove_trial(str(trial))
+    remove_trial(str(trial))
     assert sorted(path.name for path in trial.iterdir()) == ["notes.txt", "plots"]
     assert resume(resume=False, max_steps=1).steps == 1
 

@@ -11,7 +11,7 @@ import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
 from algoray.scoring.rank.scoreboard import score_folder
-from algoray.trials.driver import lock
+from algoray.trials.folder import lock
 from tests.submitting import SCRIPTED, notes, submission
 
 

@@ -13,7 +13,7 @@ from algoray.runner.options.search_space import parse_search_space
 from algoray.runner.records import calibration
 from algoray.runner.system.storage import Store
 from algoray.trials.driver.layout import Node, choose_layout, side_by_side
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.sweep import points
 from algoray.trials.sweep.config import SweepConfig
 from tests.submitting import rows, submission
@@ -214,5 +214,5 @@ def test_the_best_point_survives_what_happens_to_its_table(tmp_path):
 def test_a_loss_that_is_not_a_number_is_told_from_an_empty_cell(tmp_path):
     table = "global_step,score,train/loss\n1,1,0.5\n2,2,\n3,3,nan\n4,4,0.1"
     (tmp_path / "eval_measurements.csv").write_text(table)
-    found = records.evaluations(Store(tmp_path), whole_lines=True)
+    found = TrialFolder(Store(tmp_path)).evaluations(whole_lines=True)
     assert [str(row.get("train/loss")) for row in found] == ["0.5", "None", "nan"]

@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 
 from algoray.runner.progress import Progress
-from algoray.runner.system import storage
 from algoray.scoring.rank.scoreboard import score_folder
 from algoray.trials import outcome
 from algoray.trials.driver.interrupts import Interrupts
 from algoray.trials.driver.planning import read_submission, resolve_options
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.mailbox import MemoryMailbox
 from algoray.trials.messages import Ended
 from algoray.trials.sweep.config import SweepConfig
@@ -71,8 +70,8 @@ class World:
             )
             while trials_to_end and not scheduler.finished:
                 while trial := scheduler.next_trial():
-                    Path(trial.plan.folder).mkdir(parents=True, exist_ok=True)
-                    records.begin(trial.plan, storage.Store(Path(trial.plan.folder)))
+                    with TrialFolder.locked(trial.plan.folder) as folder:
+                        folder.begin(trial.plan, folder.start_for(trial.plan))
                 scheduler.tick()
                 if scheduler.running:
                     trial = self.rng.choice(list(scheduler.running.values()))

@@ -56,7 +56,7 @@ def choose_layout(options: Options, nodes: Sequence[Node], *, check: bool = True
             raise UsageError(
                 "--gpus-per-trial gives a trial one worker. Leave the other counts out."
             )
-        options = options.model_copy(update={"gpus_per_node": 1})
+        options = options.changed(gpus_per_node=1)
     asks_for_gpus = options.gpus_per_node or options.accelerator
     if asks_for_gpus and options.device == "cpu":
         raise UsageError("--device cpu contradicts the options that ask for GPUs. Drop one.")
@@ -176,13 +176,11 @@ def lay_out(plan: Plan, nodes: Sequence[Node]) -> Layout:
 
 def lay_out_again(options: Options, layout: Layout, nodes: Sequence[Node]) -> Layout:
     """Return the same workers and devices on the nodes that are left, or wait for the old ones."""
-    same = {
-        "workers": layout.workers,
-        "devices_per_worker": layout.devices_per_worker,
-        "device": "gpu" if layout.gpu else "cpu",
-    }
     with suppress(UsageError):
-        return replace(
-            choose_layout(options.model_copy(update=same), nodes), threads=layout.threads
+        same = options.changed(
+            workers=layout.workers,
+            devices_per_worker=layout.devices_per_worker,
+            device="gpu" if layout.gpu else "cpu",
         )
+        return replace(choose_layout(same, nodes), threads=layout.threads)
     return layout

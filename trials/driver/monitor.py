@@ -9,7 +9,7 @@ from algoray.runner.errors import AlgorayError, HungError, SuspendedError, Worke
 from algoray.runner.options.config import Options
 from algoray.trials.driver.layout import Node
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Layout, Phase, WorkerStatus, worker_address
+from algoray.trials.messages import Layout, Phase, WorkerStatus, controls_for_worker, statuses_of
 
 TICK_S = 0.1
 # How long each phase may show no progress, as a multiple of --frozen-after.
@@ -63,17 +63,17 @@ class Monitor:
         if self.done:
             return
         if self.control.abort or (self.control.suspend and not self.statuses[0].training):
-            raise SuspendedError("Stopped. Carry on with --resume.")
+            raise SuspendedError("Stopped.")
         self._check_progress()
 
     def send_control(self, control: Control) -> None:
         if (control := self.control | control) != self.control:
             self.control = control
             for rank in range(self.layout.workers):
-                self.mailbox.send(worker_address(self.attempt, rank), control)
+                self.mailbox.send(controls_for_worker(self.attempt, rank), control)
 
     def _read(self) -> list[WorkerStatus]:
-        news: list[WorkerStatus] = self.mailbox.receive(self.attempt)
+        news = self.mailbox.receive(statuses_of(self.attempt))
         for status in news:
             if status.activity != self.statuses[status.rank].activity:
                 self._progressed = time.monotonic()
@@ -109,7 +109,7 @@ class Launcher(Protocol):
     def nodes(self, options: Options) -> Sequence[Node]:
         """Return the nodes that there are or may be."""
 
-    def run(self, job: Callable[[Any], Any], monitor: Monitor) -> None:
+    def run(self, job: Callable[[Any], object], monitor: Monitor) -> None:
         """Run the job on the monitor's layout, ticking it until all are done or it raises."""
 
     def release(self) -> None:

@@ -1,6 +1,7 @@
 """From options to a plan: all that can be checked before any worker starts is checked here."""
 
 import re
+import secrets
 import sys
 import types
 from collections.abc import Iterator
@@ -17,7 +18,13 @@ from algoray.runner import frameworks
 from algoray.runner.errors import UsageError, require_modules, unknown
 from algoray.runner.facts import Framework
 from algoray.runner.options import search_space
-from algoray.runner.options.config import Options, RunConfig, default_data_dir
+from algoray.runner.options.config import (
+    Options,
+    RunConfig,
+    TrialConfig,
+    default_data_dir,
+    validated,
+)
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.system import storage
 from algoray.trials import saved_weights
@@ -27,7 +34,13 @@ from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.requirements import cannot_shard
 from algoray.workloads.registry import find_facts, origin_of
 
-Settled = TypeVar("Settled", bound=Options)
+Resolved = TypeVar("Resolved", bound=Options)
+# A resume takes these from the trial's first attempt, unless the user gives them.
+_INHERITED = ("seed", "official_faults")
+_FIRST_POINT = (
+    f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under --ruleset "
+    "external."
+)
 
 
 def read_submission(given: str) -> SubmissionSource:
@@ -84,25 +97,10 @@ def _trials_of(options: Options, location: str, depth: int = 0) -> Iterator[str]
         yield from _trials_of(options, storage.join(location, name), depth + 1)
 
 
-def resolve_options(options: Settled, submission: SubmissionSource, *, local: bool) -> Settled:
+def resolve_options(options: Resolved, submission: SubmissionSource, *, local: bool) -> Resolved:
     """Return the options with defaults filled in; `local` says that this machine will train."""
     if options.stored_code:
-        options = options.model_copy(update={"resume": True})
-    if options.resume and options.overwrite:
-        raise UsageError("--resume and --overwrite contradict each other. Give one of them.")
-    if options.in_process and (
-        options.address or max(options.workers or 1, options.nodes or 1) > 1
-    ):
-        raise UsageError(
-            "--in-process trains in this one process, so it takes neither --address nor more than "
-            "one of --workers or --nodes. Leave it out to use Ray."
-        )
-    if options.eval_every_steps and options.eval_period:
-        raise UsageError("--eval-every-steps and --eval-period contradict each other. Give one.")
-    if options.in_process and options.loader_placement == "any":
-        raise UsageError("--loader-placement any needs Ray. Leave it or --in-process out.")
-    if options.in_process and options.install_requirements:
-        raise UsageError("--install-requirements needs Ray. With --in-process, use pip yourself.")
+        options = options.changed(resume=True)
     name = options.name or submission.name
     if not name or name.startswith(".") or "/" in name or "\\" in name:
         raise UsageError(f"{name!r} cannot name the results' folder. Give --name a plain word.")
@@ -114,16 +112,13 @@ def resolve_options(options: Settled, submission: SubmissionSource, *, local: bo
     out = storage.lasting(storage.resolve(options.out, "--out"))
     if options.wandb:
         _check_for_wandb(out, name, *sys.argv)
-    return options.model_copy(
-        update={
-            "framework": framework,
-            "out": out,
-            "data_dir": storage.as_prepared(
-                storage.resolve(options.data_dir or default_data_dir(), "--data-dir")
-            ),
-            "init_from": options.init_from and _first_weights(options, framework, local),
-            "local_cache": cache and storage.resolve(cache, "--local-cache"),
-        }
+    data_dir = storage.resolve(options.data_dir or default_data_dir(), "--data-dir")
+    return options.changed(
+        framework=framework,
+        out=out,
+        data_dir=storage.as_prepared(data_dir),
+        init_from=options.init_from and _first_weights(options, framework, local),
+        local_cache=cache and storage.resolve(cache, "--local-cache"),
     )
 
 
@@ -142,7 +137,7 @@ def _first_weights(options: Options, framework: Framework, local: bool) -> str:
     location = storage.resolve(options.init_from or "", "--init-from")
     if options.resume or not (local or storage.is_remote(location)):
         return location  # The workers will look, if they need it.
-    with saved_weights.found_at(location) as found:
+    with saved_weights.found_at(location, to_evaluate=True) as found:
         if found.framework != framework:
             raise UsageError(
                 f"--init-from {location} was trained in {found.framework}, not in {framework}. "
@@ -183,31 +178,47 @@ def first_point(space_file: Path) -> Point:
     return search_space.quasi_random_points(space, 1)[0]
 
 
-def _with_a_point(plan: Plan) -> Plan:
+def _with_a_point(config: RunConfig, submission: SubmissionSource) -> RunConfig | None:
     """Give a submission that cannot run without hyperparameters those that come with it."""
-    config, bundle = plan.config, plan.submission.bundle
+    bundle = submission.bundle
     self_tuning = config.ruleset == "self" and "ruleset" in config.model_fields_set
-    if self_tuning or config.has_point or not plan.submission.traits.needs_hyperparameters:
-        return plan
+    if self_tuning or config.has_point or not submission.traits.needs_hyperparameters:
+        return None
     if not bundle or not (beside := bundle.entry.with_name(SEARCH_SPACE)).exists():
-        return plan
-    note = (
-        f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under "
-        "--ruleset external."
+        return None
+    return config.changed(ruleset="external", hparams=first_point(beside) | (config.hparams or {}))
+
+
+def workload_folder(config: TrialConfig, name: str) -> str:
+    """Return the folder that holds the trial beside the others of its study."""
+    study, workload = f"study_{config.study}", f"{config.workload}_{config.framework}"
+    return storage.join(config.out, name, study, workload)
+
+
+def numbered(plan: Plan, number: int) -> Plan:
+    folder = storage.join(workload_folder(plan.config, plan.name), f"trial_{number}")
+    return replace(plan.changed(trial=number), folder=folder)
+
+
+def make_plan(given: RunConfig, submission: SubmissionSource, *, local: bool) -> Plan:
+    """Return the plan of options that `resolve_options` has seen."""
+    found = find_facts(given.workload)
+    with_a_point = _with_a_point(given, submission)
+    resolved = {
+        "workload": found.name,  # It may have been a file.
+        "seed": secrets.randbits(31) if given.seed is None else given.seed,
+        "trial": 1 if given.trial == "next" else given.trial,  # It is renumbered as it starts.
+    }
+    config = validated(TrialConfig, (with_a_point or given).given() | resolved)
+    folder = workload_folder(config, config.name or submission.name)
+    plan = Plan(
+        config,
+        submission,
+        storage.join(folder, f"trial_{config.trial}"),
+        inherits=frozenset(name for name in _INHERITED if given.given().get(name) is None),
+        notes=(_FIRST_POINT,) if with_a_point else (),
+        origin=origin_of(found),
     )
-    point = first_point(beside) | (config.hparams or {})
-    return replace(plan.changed(ruleset="external", hparams=point), notes=(note,))
-
-
-def make_plan(config: RunConfig, submission: SubmissionSource, *, local: bool) -> Plan:
-    """Return the plan of a settled configuration."""
-    found = find_facts(config.workload)
-    config = config.model_copy(update={"workload": found.name})  # It may have been a file.
-    parts = f"study_{config.study}", f"{config.workload}_{config.framework}"
-    name = config.name or submission.name
-    plan = Plan(config, submission, storage.join(config.out, name, *parts, f"trial_{config.trial}"))
-    plan = _with_a_point(plan)
-    plan = replace(plan, origin=origin_of(found))
     facts = plan.facts
     if local:
         require_modules(facts.needs, f"The workload {facts.name}")

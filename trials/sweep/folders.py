@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
 from algoray.runner.errors import UsageError
-from algoray.runner.options.config import RunConfig
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
-from algoray.trials.driver import folder, lock
-from algoray.trials.folder import records
+from algoray.trials.driver.resuming import check_resumable, keep_first_weights
+from algoray.trials.folder import lock
+from algoray.trials.folder.records import StartRecord
+from algoray.trials.folder.trial_folder import TrialFolder, remove_trial, trial_folders
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.planning import SweepPlan
 from algoray.trials.sweep.points import Place
@@ -20,13 +21,6 @@ from algoray.trials.sweep.trial import SweepTrial
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
-
-
-def trial_folders(location: str) -> list[str]:
-    """Return the trials in a workload's folder."""
-    with storage.opened(location) as store:
-        names = [name for name in store.names() if re.fullmatch(r"trial_\d+", name)]
-    return [storage.join(location, name) for name in names]
 
 
 def _record_folder(sweep: SweepPlan, workload: str) -> str:
@@ -65,18 +59,19 @@ class WorkloadFolders:
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
-            folder.keep_first_weights(config, location)
-            with lock.locked(location):  # Refuses one that is running.
+            keep_first_weights(config, location)
+            with TrialFolder.locked(location):  # Refuses one that is running.
                 self.replaces = True
         begun = self._begun() if config.resume else {}
         points = {
-            place: start.hparams for place, start in begun.items() if start.hparams is not None
+            place: record.config.hparams
+            for place, record in begun.items()
+            if record.config.hparams is not None
         }
         plans = sweep.plans(workload, self.seed, points)
-        if begun and "official_faults" not in config.model_fields_set:
+        if sibling := next(iter(begun.values()), None):
             # Trials that have yet to start must train as their siblings did.
-            faults = next(iter(begun.values())).official_faults
-            plans = [plan.changed(official_faults=faults) for plan in plans]
+            plans = [sibling.followed_by(plan) for plan in plans]
         self.trials = [self._read(plan, begun) for plan in plans]
         self._prune_afresh()
 
@@ -114,20 +109,20 @@ class WorkloadFolders:
             )
         return seed
 
-    def _begun(self) -> dict[Place, RunConfig]:
+    def _begun(self) -> dict[Place, StartRecord]:
         found = {}
         for location in self._existing():
-            with storage.opened(location) as store:
-                if start := records.stored_start(store):
-                    found[start["config"].study, start["config"].trial] = start["config"]
+            with TrialFolder.opened(location) as folder:
+                if record := folder.record():
+                    found[record.config.study, record.config.trial] = record
         return found
 
     def _read(self, plan: Plan, begun: Collection[Place]) -> SweepTrial:
         """Return the trial, with its result if it is finished; nothing is changed."""
         result, known = None, (plan.config.study, plan.config.trial) in begun
         if self._sweep.config.resume:
-            with storage.opened(plan.folder) as store:
-                plan, result = folder.check_resumable(plan, store)
+            with TrialFolder.opened(plan.folder) as folder:
+                plan, result = check_resumable(plan, folder)
         return SweepTrial(plan, result, self._group, self._sweep.space, begun=known)
 
     def _prune_afresh(self) -> None:
@@ -156,7 +151,7 @@ class WorkloadFolders:
         """Record the sweep, and remove the old trials but for the one that `keep` has replaced."""
         for location in list(self._existing()) if keep else ():
             if keep and location != keep.plan.folder:
-                folder.remove_trial(location)
+                remove_trial(location)
         self.replaces = False
         record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._sweep.outline()}
         plan = self.trials[0].plan

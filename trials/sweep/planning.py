@@ -99,7 +99,7 @@ def trial_seed(seed: int, workload: str, study: int, trial: int) -> int:
 
 
 def plan_sweep(config: SweepConfig, submission: SubmissionSource, *, local: bool) -> SweepPlan:
-    """Check settled options, and fill in the official counts."""
+    """Check resolved options, and fill in the official counts."""
     implied: dict[str, Any] = {}
     if config.search_space is not None or config.grid:
         implied["ruleset"] = "external"
@@ -107,9 +107,7 @@ def plan_sweep(config: SweepConfig, submission: SubmissionSource, *, local: bool
         implied["stop_at_target"] = False  # Values compare only after equally long runs.
         if config.objective.startswith(("train/", "test/")):
             implied["eval_splits"] = "all"
-    config = config.model_copy(
-        update={k: v for k, v in implied.items() if k not in config.model_fields_set}
-    )
+    config = config.changed(**implied | config.given())
     clashes = {("seeds", "studies"), ("grid", "trials"), ("grid", "search"), ("seeds", "search")}
     for one, other in sorted(clashes):
         if getattr(config, one) and getattr(config, other):

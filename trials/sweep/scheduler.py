@@ -13,16 +13,12 @@ from algoray.runner.errors import AlgorayError, unknown
 from algoray.runner.options.config import WAIT_S
 from algoray.runner.options.hyperparameters import Point
 from algoray.runner.progress import Ending, Progress
-from algoray.runner.records.result import RESULT, Result
-from algoray.runner.system import storage
-from algoray.runner.system.files import writing
-from algoray.trials.driver import lock
+from algoray.runner.records.result import Result
 from algoray.trials.driver.interrupts import Interrupts
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Ended, Notice, WorkerStatus
+from algoray.trials.messages import Ended, Notice, WorkerStatus, controls_for_trial, news_for_sweep
 from algoray.trials.outcome import result_of
-from algoray.trials.run import record_ending
 from algoray.trials.sweep.choosing import Chooser
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.folders import WorkloadFolders
@@ -60,7 +56,7 @@ class SweepScheduler:
     devices_per_trial: float
     began: float
     search: Search | None = None
-    address: str = field(default_factory=lambda: secrets.token_hex(6))
+    name: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __post_init__(self) -> None:
         self.trials = [trial for workload in self.workloads for trial in workload.trials]
@@ -113,8 +109,8 @@ class SweepScheduler:
 
     def _start(self, trial: SweepTrial) -> SweepTrial:
         if trial.was_pruned:
-            with lock.locked(trial.plan.folder) as held, writing(trial.plan.folder):
-                held.store.remove(RESULT)
+            with TrialFolder.locked(trial.plan.folder) as folder:
+                folder.reopen()
         trial.plan = trial.plan.changed(overwrite=self._folders[trial].replaces)
         self._chooser.running(trial.planned)
         trial.running, self.running[trial.key] = True, trial
@@ -123,9 +119,9 @@ class SweepScheduler:
 
     def tick(self) -> None:
         """Take the trials' news, and send each what follows from it."""
-        for key, message in self.mailbox.receive(self.address):
-            if trial := self.running.get(key):
-                self._receive(trial, message)
+        for news in self.mailbox.receive(news_for_sweep(self.name)):
+            if trial := self.running.get(news.key):
+                self._receive(trial, news.message)
         self._check_limits()
         control = self._control()
         for trial in self.running.values():
@@ -138,7 +134,7 @@ class SweepScheduler:
     def send_control(self, trial: SweepTrial, control: Control) -> None:
         if (control := trial.control | control) != trial.control:
             trial.control = control
-            self.mailbox.send(trial.key, control)
+            self.mailbox.send(controls_for_trial(trial.key), control)
 
     def stop(self, trial: SweepTrial) -> None:
         """End a trial for which a Tune scheduler has no more use."""
@@ -208,7 +204,7 @@ class SweepScheduler:
         own = [each for each in self.workloads if each.trials[0].plan.name == name]
         if any(each.replaces for each in own):
             return own
-        return [workload] * (workload in self._uncalibrated)
+        return [workload] if workload in self._uncalibrated else []
 
     def _open(self, first: SweepTrial) -> None:
         """Let the other trials go, now that one has taken a step."""
@@ -243,20 +239,21 @@ class SweepScheduler:
         return self.interrupts.control() | Control(suspend=bool(self.stopped_by), abort=overdue)
 
     def _record(self, trial: SweepTrial, ending: Ending) -> None:
-        with lock.locked(trial.plan.folder) as held:
-            self._note(trial, record_ending(trial.plan, held.store, ending))
+        with TrialFolder.locked(trial.plan.folder) as folder:
+            self._note(trial, folder.record_ending(trial.plan, ending))
 
     def _failure(self, trial: SweepTrial, error: str) -> Result:
         """Return the trial's record of this error, writing it unless old results would be lost."""
+        plan = trial.plan
         with suppress(AlgorayError, OSError):
-            with storage.opened(trial.plan.folder) as store:
-                began = records.resume_record(trial.plan, store)
-                own = records.stored_result(store) if began else None
-                if own and (own.error == error or records.is_final(trial.plan, own)):
+            with TrialFolder.opened(plan.folder) as folder:
+                began = folder.resume_record(plan) is not None
+                own = folder.result() if began else None
+                if own and (own.error == error or folder.final_result(plan)):
                     return own
             if began or not self._folders[trial].replaces:
-                with lock.locked(trial.plan.folder) as held:
-                    return record_ending(trial.plan, held.store, None, error=error)
+                with TrialFolder.locked(plan.folder) as locked:
+                    return locked.record_ending(plan, None, error=error)
         return result_of(trial.plan, Progress(), error=error)
 
     def _note(self, trial: SweepTrial, result: Result) -> None:

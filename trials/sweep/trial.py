@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from algoray.runner.checkpoint.checkpoints import saved_progress
 from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError, SuspendedError
 from algoray.runner.options.config import QUEUE_S
@@ -15,11 +14,18 @@ from algoray.runner.options.search_space import SearchSpace
 from algoray.runner.progress import Row
 from algoray.runner.records.measurements import EVALUATIONS
 from algoray.runner.records.result import Result
-from algoray.runner.system import storage
 from algoray.trials.driver.monitor import Launcher
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.mailbox import Mailbox
-from algoray.trials.messages import Ended, Layout, Notice, WorkerStatus
+from algoray.trials.messages import (
+    Ended,
+    Layout,
+    Notice,
+    TrialNews,
+    WorkerStatus,
+    controls_for_trial,
+    news_for_sweep,
+)
 from algoray.trials.plan import Plan
 from algoray.trials.run import run_trial
 from algoray.trials.sweep.pruning import PlannedTrial
@@ -32,7 +38,7 @@ class SweepTrial:
     # The name of its workload; in a sweep of several submissions, with its own in front.
     group: str = ""
     space: SearchSpace | None = None
-    # Whether an earlier command began it, and so settled its point; and whether that pruned it.
+    # Whether an earlier command began it, and so fixed its point; and whether that pruned it.
     begun: bool = False
     was_pruned: bool = False
     running: bool = False
@@ -50,7 +56,6 @@ class SweepTrial:
         point = config.hparams and json.dumps(config.hparams, sort_keys=True)
         budget_s = self.plan.schedule.budget_s
         self.group = self.group or config.workload
-        assert config.trial != "next", "a sweep numbers its trials"
         self.planned = PlannedTrial(config.study, config.trial, budget_s, point or None, self.group)
         self.workload = config.workload
         self.label = f"{self.group} study {config.study} trial {config.trial}"
@@ -66,10 +71,10 @@ class SweepTrial:
         def whole(rows: list[Row]) -> bool:
             return last is None or any(row["global_step"] == last for row in rows)
 
-        with storage.opened(self.plan.folder) as store:
-            if whole(rows := records.evaluations(store)):
+        with TrialFolder.opened(self.plan.folder) as folder:
+            if whole(rows := folder.evaluations()):
                 return rows
-            if whole(saved := saved_progress(store).evaluations):
+            if whole(saved := folder.progress().evaluations):
                 return saved
         warnings.warn(
             f"{self.plan.folder} has lost evaluations, so the sweep may rank it too low. Restore "
@@ -90,7 +95,7 @@ class Relay:
     control: Control = field(default_factory=Control)
 
     def tell(self, message: WorkerStatus | Notice | Ended) -> None:
-        self.mailbox.send(self.scheduler, (self.key, message))
+        self.mailbox.send(news_for_sweep(self.scheduler), TrialNews(self.key, message))
 
     def say(self, text: str) -> None:
         self.tell(Notice(text))
@@ -99,7 +104,7 @@ class Relay:
         for status in news:
             self.tell(status)
         self.on_news(news)
-        for control in self.mailbox.receive(self.key):
+        for control in self.mailbox.receive(controls_for_trial(self.key)):
             self.control |= control
         return self.control
 

@@ -7,10 +7,10 @@ from algoray.runner.data import Source
 from algoray.runner.loop import WARM_UP_STEPS
 from algoray.runner.records import calibration
 from algoray.runner.records.calibration import Calibration
-from algoray.runner.system import storage
 from algoray.runner.system.machine import local_gpus, processor
-from algoray.trials.folder import records
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.plan import Plan
+from algoray.trials.worker import preflight
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import choose_feed
 from algoray.trials.worker.step_timing import Length, time_steps
@@ -30,13 +30,19 @@ def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
     }
 
 
-def recall(plan: Plan, setting: dict[str, Any], store: storage.Store) -> Calibration | None:
-    """Return the calibration with which this trial began here, else that of its results' root."""
-    began = (records.resume_record(plan, store) or {}).get("calibration")
-    for known in (began and Calibration(**began), plan.calibration):
-        if known and known.setting == setting:
-            return known
-    return calibration.find(plan.config.out, setting)
+def for_trial(plan: Plan, context: WorkerContext) -> Calibration:
+    """The job that comes before each attempt on a calibrated clock.
+
+    It returns the calibration with which the trial began on such hardware, else that of its
+    results' root, else a new one.
+    """
+    with TrialFolder.opened(plan.folder, context.attempt) as folder:
+        source = preflight.check_nodes(plan, context, folder)
+    setting = setting_of(plan, context)
+    if plan.calibration and plan.calibration.setting == setting:
+        return plan.calibration
+    known = context.peers.broadcast(lambda: calibration.find(plan.config.out, setting))
+    return known or calibrate(plan, context, source, replace=False)
 
 
 def calibrate(plan: Plan, context: WorkerContext, source: Source, *, replace: bool) -> Calibration:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from algoray.runner.control import Control
 from algoray.runner.errors import AlgorayError, WorkerLostError
@@ -23,7 +23,7 @@ from algoray.runner.system.environment import environment
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import RankInfo
 from algoray.trials.mailbox import Mailbox, MemoryMailbox
-from algoray.trials.messages import Layout, Phase, WorkerStatus, worker_address
+from algoray.trials.messages import Layout, Phase, WorkerStatus, controls_for_worker, statuses_of
 from algoray.trials.worker.failures import explain
 from algoray.trials.worker.loaders import LoaderPool, in_child_processes
 
@@ -74,11 +74,12 @@ class WorkerContext:
         self.control |= Control(suspend=True)
 
 
+Answer = TypeVar("Answer")
 # What every worker of an attempt runs; rank 0's result goes to the driver.
-Job: TypeAlias = Callable[[WorkerContext], Any]
+Job: TypeAlias = Callable[[WorkerContext], Answer]
 
 
-def serve(context: WorkerContext, job: Job) -> AlgorayError | None:
+def serve(context: WorkerContext, job: Job[object]) -> AlgorayError | None:
     """Run the job, and send the driver its result or its error; the error is returned too."""
     answer, failure = None, None
     with _own_temporary_folder(context) as scratch:
@@ -130,7 +131,7 @@ class _Heartbeat:
         if status.activity == self._last.activity:
             status = replace(status, stack=self._stack())
         self._last = status
-        context.mailbox.send(context.attempt, status)
+        context.mailbox.send(statuses_of(context.attempt), status)
 
     def _stack(self) -> str:
         frames = traceback.walk_stack(sys._current_frames()[self._job_thread])
@@ -139,7 +140,9 @@ class _Heartbeat:
 
     def _receive(self) -> None:
         context = self._context
-        for control in context.mailbox.receive(worker_address(context.attempt, context.peers.rank)):
+        for control in context.mailbox.receive(
+            controls_for_worker(context.attempt, context.peers.rank)
+        ):
             context.control |= control
 
     def _beat(self) -> None:

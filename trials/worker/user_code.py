@@ -13,8 +13,10 @@ from algoray.compat.code.project import Project
 from algoray.runner.errors import AlgorayError
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
-from algoray.trials import ownership
-from algoray.trials.folder import code_copy, records
+from algoray.trials.folder import code_copy
+from algoray.trials.folder.names import OUTPUTS
+from algoray.trials.folder.trial_folder import TrialFolder
+from algoray.trials.messages import Start
 from algoray.trials.plan import Plan
 from algoray.trials.worker.context import WorkerContext
 
@@ -23,17 +25,22 @@ class UserCode:
     """Does nothing for a built-in algorithm. Every rank makes the same calls."""
 
     def __init__(
-        self, plan: Plan, context: WorkerContext, store: storage.Store, stack: ExitStack
+        self,
+        plan: Plan,
+        start: Start,
+        context: WorkerContext,
+        folder: TrialFolder,
+        stack: ExitStack,
     ) -> None:
-        self._plan, self._context, self._store = plan, context, store
+        store = folder.store
+        self._plan, self._context, self._folder, self._store = plan, context, folder, store
         self._lines: list[str] = []
         self._stored: tuple[set[Path], set[Path]] | None = None
         self._begun = False
         self.project: Project | None = None
         if (bundle := plan.submission.bundle) is None:
             return
-        resumes = records.resume_record(plan, store) is not None
-        if resumes and (manifest := code_copy.manifest_of(store)):
+        if start.continues and (manifest := code_copy.manifest_of(store)):
             bundle = code_copy.restored(store, manifest, bundle)
         for path in bundle.left_out:
             context.warn(
@@ -41,10 +48,10 @@ class UserCode:
                 "It is read where it lies, which every node must be able to reach."
             )
         node = context.rank_info.node_rank
-        self._outputs = f"{records.OUTPUTS}/node_{node}" if node else records.OUTPUTS
+        self._outputs = f"{OUTPUTS}/node_{node}" if node else OUTPUTS
         # The worker's temporary folder belongs to this attempt on this node.
         self.project = Project(bundle, Path(tempfile.gettempdir()), context.warn)
-        if resumes:
+        if start.continues:
             self._put_back(self.project)
         context.peers.barrier()  # Nobody imports before the files are in place.
         stack.callback(self._finish)
@@ -106,5 +113,5 @@ class UserCode:
     def _finish(self) -> None:
         # After a crash too, but not in place of its error, nor over another attempt's files.
         with suppress(OSError, AlgorayError), storage.no_retry():
-            if self.project and ownership.holds(self._store, self._context.attempt):
+            if self.project and self._folder.is_held():
                 self._send(self.project)

@@ -9,18 +9,29 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from algoray.runner.errors import StorageError, UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import exclusive, require_writable, writing
-from algoray.trials.folder.records import has_records, remove_records
-from algoray.trials.ownership import OWNER, holds, owner
+from algoray.trials.folder.names import has_records, remove_records
 
 # A bucket has no locks, so its owner shows that it lives by writing this often.
 _LEASE_S = 2.0
 _LEASE = ".lease"
+OWNER = ".owner"
+
+
+def owner(store: storage.Store) -> dict[str, Any]:
+    with suppress(ValueError):
+        return dict(json.loads(store.read(OWNER) or b"{}"))
+    return {}
+
+
+def holds(store: storage.Store, attempt: str) -> bool:
+    return owner(store).get("attempt") == attempt
 
 
 class FolderLock:

@@ -1,0 +1,55 @@
+"""What the workers find out for a trial's records: its hardware, departures and memory."""
+
+import resource
+import sys
+from typing import Any
+
+from algoray.runner.data import Source
+from algoray.runner.progress import Progress
+from algoray.runner.system.machine import processor
+from algoray.trials import departures
+from algoray.trials.messages import WorkerReport
+from algoray.trials.plan import Plan
+from algoray.trials.worker.components import WorkerComponents
+from algoray.trials.worker.context import WorkerContext
+
+
+def note_conditions(
+    plan: Plan,
+    context: WorkerContext,
+    source: Source,
+    components: WorkerComponents,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Add this attempt's devices and departures to the progress, and return its hardware.
+
+    Every rank must call it.
+    """
+    by_rank = context.peers.gather(components.trainer.device_names())
+    devices = [name for names in by_rank for name in names]
+    nodes = len(context.layout.per_node)
+    hardware = {"nodes": nodes, "devices": devices, "processor": processor()}
+    if earlier := [used for used in progress.devices if used != devices]:
+        hardware["earlier_devices"] = earlier
+    progress.devices = [*earlier, devices]
+
+    found = [text for text in progress.departures if not text.startswith("max_steps:")]
+    found += departures.of_hardware(plan, components.hardware, devices, nodes)
+    found += (f"settings: {text}" for text in components.trainer.missed_settings)
+    found += source.departures
+    if plan.config.init_from:
+        found.append(f"init_from: the weights of {plan.config.init_from}")
+    found += departures.of_plan(plan)
+    progress.departures = list(dict.fromkeys(found))
+    return hardware
+
+
+def report_of(context: WorkerContext, components: WorkerComponents) -> WorkerReport:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return WorkerReport(
+        node=context.rank_info.host,
+        gpu_ids=context.gpu_ids,
+        device_bytes=components.trainer.peak_device_bytes() or 0,
+        host_bytes=peak if sys.platform == "darwin" else peak * 1024,
+        unread=frozenset(components.unread),
+    )
