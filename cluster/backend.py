@@ -19,6 +19,7 @@ from algoray.cluster.feed import on_ray_data, spare_cpus
 from algoray.runner.errors import WorkerLostError
 from algoray.runner.progress import Row
 from algoray.runner.system.peers import Peers, Rendezvous, RendezvousAddress
+from algoray.runner.system.signals import SCHEDULER_SIGNALS
 from algoray.runner.trainer import RankInfo
 from algoray.trials.driver.monitor import TICK_S
 from algoray.trials.mailbox import Mailbox
@@ -46,8 +47,9 @@ def _meet(leader: RendezvousAddress, rank: int, workers: int) -> None:
     peers = Peers.join(leader, rank, workers) if rank else _held["rendezvous"].accept(workers)
     context = _held["context"] = WorkerContext(Layout(), peers=peers, own_process=True)
     # This runs on the main thread, which the training function does not.
-    signal.signal(signal.SIGTERM, lambda *_: context.suspend())
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    for number in SCHEDULER_SIGNALS:
+        signal.signal(number, lambda *_: context.suspend())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SCHEDULER_SIGNALS)
 
 
 class _OwnGpus(Backend):

@@ -22,6 +22,7 @@ from algoray.cluster import cleanup
 from algoray.runner.errors import UsageError
 from algoray.runner.system.environment import environment
 from algoray.runner.system.machine import local_cpus
+from algoray.runner.system.signals import SCHEDULER_SIGNALS
 
 # Ray's sockets lie this deep below its folder, and their paths may have about 100 bytes.
 _LONGEST_FOLDER = 30
@@ -186,7 +187,7 @@ def _deaf_to_termination() -> Iterator[None]:
 
     A scheduler signals all of a job at once, and Ray must live until there is a checkpoint.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*SCHEDULER_SIGNALS, signal.SIGHUP})
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ from algoray.runner.control import Control
 from algoray.runner.errors import WorkerLostError
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.system.peers import Peers, Rendezvous
+from algoray.runner.system.signals import SCHEDULER_SIGNALS
 from algoray.runner.trainer import RankInfo
 from algoray.trials.driver.layout import Node
 from algoray.trials.run import run_trial
@@ -67,7 +68,8 @@ def _work(job, layout, mailbox, attempt, rank, addresses, variables):
         peers = Peers.join(addresses.get(), rank, layout.workers)
     rank_info = RankInfo(local_rank=rank, local_workers=layout.workers)
     context = WorkerContext(layout, mailbox, attempt, rank_info, peers, own_process=True)
-    signal.signal(signal.SIGTERM, lambda *_: context.suspend())
+    for number in SCHEDULER_SIGNALS:
+        signal.signal(number, lambda *_: context.suspend())
     serve(context, job)
     os._exit(0)
 

@@ -11,7 +11,7 @@ from algoray import __version__
 from algoray.algorithms import registry as algorithms
 from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.traits import Traits, plain_batch_size
-from algoray.runner.facts import Facts, Framework, budget_s
+from algoray.runner.facts import Facts, Framework, Ruleset, budget_s
 from algoray.runner.loop import Schedule
 from algoray.runner.options.config import RunConfig, TrialConfig
 from algoray.runner.records.calibration import Calibration
@@ -69,6 +69,9 @@ class Plan:
     job: str = field(default_factory=lambda: secrets.token_hex(6))
     # The options that the user left open, which a resume takes from the trial's record.
     inherits: frozenset[str] = frozenset()
+    # The ruleset whose official keys the seed leads to. They differ, and trials of one seed must
+    # be paired, so only `submission-runner` and trials of earlier releases go by their own.
+    key_ruleset: Ruleset = "self"
     # JSON files to write as `<key>_<preemption count>.json`.
     companions: Mapping[str, Any] = field(default_factory=dict)
     # From the sweep around the trial.

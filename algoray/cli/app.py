@@ -86,8 +86,10 @@ def _terminate(number: int, frame: Any) -> None:
 
 def main() -> None:
     from algoray.runner.errors import AlgorayError, UsageError
+    from algoray.runner.system.signals import SCHEDULER_SIGNALS
 
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in SCHEDULER_SIGNALS:
+        signal.signal(number, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be UTF-8.
     try:

@@ -116,6 +116,7 @@ def _plan(
         "profile": flags["profile"] or flags["capture_jax_trace"],
     }
     plan = plan_trial(build_config(RunConfig, values | ours).changed(hparams=point))
+    plan = dataclasses.replace(plan, key_ruleset=plan.config.ruleset)
     with TrialFolder.opened(trial) as folder:
         if resume and (record := folder.record()):
             plan = record.followed_by(plan)  # The metadata has the seed.

@@ -91,13 +91,13 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
         return summarise(config, trials, *_likely_hardware(config))
     with ExitStack() as stack:
         # Submissions get one seed, so that they are compared on the same weights and batches.
-        seeds: dict[str, int] = {}
+        leading: dict[str, WorkloadFolders] = {}
         opened = {}
         # One that joins a resumed sweep takes the seed of those that are there already.
         for name in sorted(groups, key=lambda name: not was_swept(*groups[name])):
             each, workload = groups[name]
-            opened[name] = WorkloadFolders(each, workload, stack, name, seeds.get(workload))
-            seeds.setdefault(workload, opened[name].seed)
+            opened[name] = WorkloadFolders(each, workload, stack, name, leading.get(workload))
+            leading.setdefault(workload, opened[name])
         folders = [opened[name] for name in groups]
         trials = [trial for workload in folders for trial in workload.trials]
         if not (firsts := list({t.group: t.plan for t in trials if not t.result}.values())):
@@ -143,7 +143,7 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             name = f"{sweeps[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
             tune_all(scheduler, name, layout, packages)
     if signals.number:
-        raise interrupts.Interrupted(signals.number)
+        raise interrupts.Interrupted(signals.number, f"Stopped. {_way_on(config)}")
     if scheduler.mistake:
         raise scheduler.mistake
     if scheduler.stopped_by == "nodes":
@@ -152,6 +152,12 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
         )
     return summarise(config, trials, *_likely_hardware(config), scheduler.stopped_by)
+
+
+def _way_on(config: SweepConfig) -> str:
+    if config.keep_checkpoints:
+        return "Carry on with --resume."
+    return "--resume keeps the finished trials, and starts the others again from step 0."
 
 
 def _search(config: SweepConfig) -> Search | None:

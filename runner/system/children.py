@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from algoray.runner.errors import AlgorayError, TrialError, WorkerLostError
+from algoray.runner.system.signals import SCHEDULER_SIGNALS
 
 Value = TypeVar("Value")
 
@@ -52,7 +53,7 @@ def _depend_on(parent: int) -> None:
         os._exit(1)
 
     # Signals to the whole job are for the parent, which may want a last checkpoint first.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, *SCHEDULER_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -140,7 +140,7 @@ def test_micro_batches_and_a_step_without_a_row_do_not_hinder_an_evaluation(tmp_
     result = algoray.run("digits", "pytorch", out=tmp_path, quiet=True, **options)
     evaluate(result.folder, json=True)
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["global_step"] == 2 and "training weights" in printed.err
+    assert json.loads(printed.out)["global_step"] == 2 and not printed.err
 
 
 def test_a_state_that_holds_a_sharding_is_read(tmp_path):

@@ -76,7 +76,9 @@ def test_a_hang_on_one_rank_is_tried_once_more_and_every_rank_is_shown(tmp_path)
     [
         (signal.SIGINT, "--in-process"),
         pytest.param(signal.SIGHUP, "--in-process", marks=pytest.mark.release),
-        pytest.param(signal.SIGTERM, "--device=cpu", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "--device=cpu", marks=pytest.mark.release),
+        pytest.param(signal.SIGUSR1, "--device=cpu", marks=pytest.mark.slow),
+        pytest.param(signal.SIGUSR2, "--device=cpu", marks=pytest.mark.release),
     ],
 )
 def test_a_signal_to_the_whole_job_gives_a_checkpoint_though_its_reader_is_gone(

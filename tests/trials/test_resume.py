@@ -260,7 +260,12 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_is_whole(
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+    "number",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
+        signal.SIGUSR2,
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_checkpoints_first(number, tmp_path):
     path = submission(

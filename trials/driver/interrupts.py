@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks for a checkpoint, and a second Ctrl-C does not wait for it."""
+"""Signals: the first asks for a checkpoint, and a second Ctrl-C does not wait for it."""
 
 import errno
 import math
@@ -14,15 +14,16 @@ from typing import Any, TextIO
 
 from algoray.runner.control import Control
 from algoray.runner.system.patches import patched
+from algoray.runner.system.signals import SCHEDULER_SIGNALS
 
 # How long a step, an evaluation and the checkpoint after them may take.
-_GRACE_S = {signal.SIGINT: 15.0, signal.SIGTERM: 120.0, signal.SIGHUP: 120.0}
+_GRACE_S = {signal.SIGINT: 15.0, signal.SIGHUP: 120.0} | dict.fromkeys(SCHEDULER_SIGNALS, 120.0)
 
 
 class Interrupted(KeyboardInterrupt):
     """A signal ended the command."""
 
-    def __init__(self, number: int, message: str = "Stopped. Carry on with --resume.") -> None:
+    def __init__(self, number: int, message: str = "Stopped.") -> None:
         super().__init__(message)
         self.number = number
 

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from algoray.runner.errors import UsageError
+from algoray.runner.facts import Ruleset
 from algoray.runner.options.config import TrialConfig
 from algoray.runner.options.user_files import decode
 from algoray.runner.progress import Row
@@ -17,7 +18,7 @@ from algoray.runner.system.files import require_version, strict_json
 from algoray.scoring.read.csv_files import UnreadableError, parse_table
 from algoray.trials.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StartRecord(pydantic.BaseModel, frozen=True):
@@ -34,6 +35,7 @@ class StartRecord(pydantic.BaseModel, frozen=True):
     time_scale: float | None = None
     # Where the workload is defined, if it is the user's own.
     workload_file: str | None = None
+    key_ruleset: Ruleset
     # Tells a command's own restarts from another command's work.
     job: str
     calibration: Calibration | None = None
@@ -53,6 +55,7 @@ class StartRecord(pydantic.BaseModel, frozen=True):
             budget_s=plan.schedule.budget_s,
             time_scale=plan.time_scale,
             workload_file=plan.origin.place if plan.origin and plan.origin.code else None,
+            key_ruleset=plan.key_ruleset,
             job=plan.job,
             calibration=plan.calibration,
             **more,
@@ -83,13 +86,16 @@ class StartRecord(pydantic.BaseModel, frozen=True):
 
     def followed_by(self, plan: Plan) -> Plan:
         """Return the plan with this trial's choices wherever its user has made none."""
-        return plan.changed(**{name: getattr(self.config, name) for name in plan.inherits})
+        inherited = {name: getattr(self.config, name) for name in plan.inherits}
+        return replace(plan.changed(**inherited), key_ruleset=self.key_ruleset)
 
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     """Return a record of any release in today's form."""
     # Version 1 had no such option, and always mended the faults.
     content["config"] = {"official_faults": "fix", **content["config"]}
+    if content["format_version"] < 3:
+        content["key_ruleset"] = content["config"]["ruleset"]
     return content
 
 

@@ -58,7 +58,7 @@ class SweepConfig(Options, frozen=True):
     prune: bool = True
     """Stop or skip the trials that cannot change a workload's time."""
     max_gpu_hours: Hours | None = None
-    """Checkpoint and stop the whole sweep once this command has held GPUs for so many hours."""
+    """Checkpoint and stop the sweep once all its commands have held GPUs for so many hours."""
     give_up: Annotated[Margin | None, BeforeValidator(_margin)] = None
     """Stop a trial that is far behind every published hit; a margin other than 2 may follow."""
     scheduler: Annotated[Any, _named("asha")] = None

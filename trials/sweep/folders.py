@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
@@ -18,6 +19,7 @@ from algoray.trials.sweep.planning import SweepPlan
 from algoray.trials.sweep.points import Place
 from algoray.trials.sweep.pruning import still_pruned
 from algoray.trials.sweep.trial import SweepTrial
+from algoray.trials.sweep.usage import DeviceTime
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
@@ -43,8 +45,9 @@ class WorkloadFolders:
         workload: str,
         stack: ExitStack,
         group: str = "",
-        seed: int | None = None,
+        like: "WorkloadFolders | None" = None,
     ) -> None:
+        """`like` holds another submission's trials, whose weights and batches these are to get."""
         self._sweep, self._workload, self._group = sweep, workload, group
         config = sweep.config
         self._root = storage.join(config.out, sweep.name)
@@ -55,7 +58,7 @@ class WorkloadFolders:
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
                 f"replace all trials of {workload}, or choose another --out."
             )
-        self.seed = self._resolve_seed(secrets.randbits(31) if seed is None else seed)
+        self.seed = self._resolve_seed(like.seed if like else secrets.randbits(31))
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
@@ -72,8 +75,14 @@ class WorkloadFolders:
         if sibling := next(iter(begun.values()), None):
             # Trials that have yet to start must train as their siblings did.
             plans = [sibling.followed_by(plan) for plan in plans]
+        elif like:
+            plans = [replace(plan, key_ruleset=like.trials[0].plan.key_ruleset) for plan in plans]
         self.trials = [self._read(plan, begun) for plan in plans]
         self._prune_afresh()
+        self.device_time = DeviceTime(self.store, 0.0)
+        if config.resume:
+            self.device_time = DeviceTime.so_far(self.store, [t for t in self.trials if t.begun])
+        stack.callback(self.device_time.close)
 
     def _existing(self) -> Iterator[str]:
         with storage.opened(self._root) as store:

@@ -65,7 +65,7 @@ class SweepScheduler:
         self.stopped_by: str | None = None
         self._stopped_at = math.inf
         self.mistake: AlgorayError | None = None
-        self._device_s, self._ticked = 0.0, time.monotonic()
+        self._ticked = time.monotonic()
         self._last_worked = self._ticked
         self._by_planned = {trial.planned: trial for trial in self.trials}
         self._folders = {trial: w for w in self.workloads for trial in w.trials}
@@ -77,6 +77,7 @@ class SweepScheduler:
         for trial in self.trials:
             if trial.result:
                 self._note(trial, trial.result)
+        self._check_limits()  # Earlier commands may have used up the hours.
 
     @property
     def finished(self) -> bool:
@@ -218,20 +219,23 @@ class SweepScheduler:
 
     def _check_limits(self) -> None:
         config, now = self.config, time.monotonic()
-        working = sum(bool(trial.status.pid) for trial in self.running.values())
-        self._device_s += working * self.devices_per_trial * (now - self._ticked)
-        self._ticked, self._last_worked = (
-            now,
-            now if working or not self.running else self._last_worked,
-        )
+        working = [trial for trial in self.running.values() if trial.status.pid]
+        for workload in self.workloads:
+            count = sum(self._folders[trial] is workload for trial in working)
+            workload.device_time.add(count * self.devices_per_trial, now - self._ticked)
+        self._ticked = now
+        if working or not self.running:
+            self._last_worked = now
+        held_s = sum(workload.device_time.held_s for workload in self.workloads)
+        starved = now - self._last_worked > (config.wait_for_nodes or WAIT_S)
         reasons = {
             "--time-limit": now - self.began > (config.time_limit or math.inf),
-            "--max-gpu-hours": self._device_s > 3600 * (config.max_gpu_hours or math.inf),
-            "nodes": now - self._last_worked > (config.wait_for_nodes or WAIT_S)
-            and not config.in_process,
+            "--max-gpu-hours": held_s >= 3600 * (config.max_gpu_hours or math.inf),
+            "nodes": starved and not config.in_process,
         }
-        if not self.stopped_by and any(reasons.values()):
-            self.stopped_by, self._stopped_at = max(reasons, key=reasons.__getitem__), now
+        reason = next((name for name, holds in reasons.items() if holds), None)
+        if reason and not self.stopped_by:
+            self.stopped_by, self._stopped_at = reason, now
 
     def _control(self) -> Control:
         # A trial that has no checkpoint by then is hung, or would overrun the limit by far.

@@ -77,7 +77,7 @@ def restore(
         built_with.update(vars(workload))
         return _first_weights(plan, (params, model_state), needed=chosen.name is None)
 
-    keys = trainer.keys(plan.seed, plan.config.ruleset)
+    keys = trainer.keys(plan.seed, plan.key_ruleset)
     runner = SubmissionRunner(
         components.submission, workload, components.hyperparameters, keys, queue, receive_model
     )
