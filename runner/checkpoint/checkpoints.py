@@ -171,7 +171,6 @@ class Checkpoints:
         state: State,
         progress: Progress,
         then: Callable[[], None] = lambda: None,
-        *,
         prepared: bool = True,
     ) -> None:
         """Write a checkpoint, and call `then` once it counts.

@@ -34,7 +34,7 @@ class Training:
         """Write a checkpoint, and call `then` with its progress once it counts."""
         if self.checkpoints:
             now, runner = copy.copy(self.progress), self.runner
-            self.checkpoints.save(runner.state, now, lambda: then(now), prepared=runner.is_prepared)
+            self.checkpoints.save(runner.state, now, lambda: then(now), runner.is_prepared)
 
     def wait(self) -> None:
         """Wait until the last checkpoint counts."""
