@@ -134,7 +134,7 @@ def replay(root, concurrent=1, benchmark=None, margin=None):
         )
         for workload, result in results.items():
             kept = [
-                replace(trial, time_s=math.inf) if plan in pruned or plan in lost else trial
+                replace(trial, hit=None) if plan in pruned or plan in lost else trial
                 for plan, trial in logged.items()
                 if plan.workload == workload
             ]

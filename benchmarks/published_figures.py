@@ -28,8 +28,8 @@ def is_uneven(trials):
 
 
 def success(trial):
-    before_s, before_steps = trial.before
-    return [trial.time_s, int(trial.steps), before_s, int(before_steps)] if trial.reached else None
+    hit, before = trial.hit, trial.before
+    return hit and [hit.seconds, int(hit.steps), before.seconds, int(before.steps)]
 
 
 def figures(root):

@@ -71,9 +71,9 @@ def load_results(
     submissions: str | Sequence[str] = (),
     workloads: str | Sequence[str] = (),
 ) -> "Results":
-    """Return Arrow tables of a folder's `trials` and `evaluations`, with the points as columns."""
+    """Return Arrow tables of a folder's `trials`, `evaluations` and `logged` rows."""
     from algoray.scoring.read.reading import select
     from algoray.scoring.show.arrow_tables import load_tables
 
-    with local_root(root) as folder:
+    with local_root(root, (*RECORDS, EVERYTHING)) as folder:
         return load_tables(select(folder, listed(submissions), listed(workloads)))

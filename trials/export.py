@@ -12,11 +12,12 @@ from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable, strict_json
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.rank import caveats, mixing
-from algoray.scoring.rank.group import read_group
+from algoray.scoring.rank import caveats
+from algoray.scoring.rank.scoreboard import score_folder
 from algoray.scoring.read.layout import RECORDS, local_root, printable
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import official_logs
+from algoray.scoring.wording import some
 from algoray.trials.folder import code_copy
 
 _SPACE = "tuning_search_space.json"
@@ -41,16 +42,18 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
             raise UsageError(
                 f"{out} would be taken for a submission. Give --out a folder outside {root}."
             )
-        group = read_group(folder, options)
-        mixing.check_alike(group, "seconds", options.allow_mixed)
-        members = official_logs.by_submission(group)
-        warnings = [*group.warnings, *caveats.about_files(group)]
+        board = score_folder(folder, **options.model_dump())
+        group, members = board.group, official_logs.by_submission(board)
+        warnings = [*group.warnings, *caveats.about_files(group), *board.reasons]
+        warnings += caveats.about_conditions(group)
         exported = {trial.workload for trials in members.values() for trial in trials}
         if others := sorted({trial.workload for trial in group.trials} - exported):
             warnings.append(
                 "Left out what the official scorer does not score or does not know: "
-                f"{caveats.some(others)}."
+                f"{some(others)}."
             )
+        if not members:
+            raise UsageError(f"No trial in {root} has a result to hand in. {' '.join(warnings)}")
         if not any(
             official_logs.is_whole(trial) for trials in members.values() for trial in trials
         ):
@@ -59,9 +62,10 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
         kind = f"{group.ruleset}_tuning"
         count, code = 0, []
         try:
-            for name, trials in members.items():
-                count += official_logs.write_logs(trials, out / "logs" / kind / name)
-                warnings += official_logs.still_to_do(group, name, trials)
+            for name, studies in members.items():
+                count += official_logs.write_logs(studies, out / "logs" / kind / name)
+                warnings += official_logs.still_to_do(group, name, studies)
+                trials = list(studies)
                 given = next(
                     (t.config["submission"] for t in trials if t.config.get("submission")), ""
                 )
@@ -72,6 +76,7 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
                     space = group.search_spaces.get(trials[0].name.partition("/")[0])
                     if space:
                         warnings += _write_space(name, space, trials, there / _SPACE)
+            official_logs.write_notes(warnings, out)
         except OSError as error:
             raise UsageError(
                 f"Could not export to {out}: {error}. Remove it and try again."
@@ -122,7 +127,7 @@ def _write_code(name: str, given: str, locations: Iterator[str], there: Path) ->
         (there / inside).write_bytes(content)
     moved = (
         f"{name} used files from outside its folder, which were put inside it: "
-        f"{caveats.some(outside, 5)}. Check its imports with `algoray check --official`."
+        f"{some(outside, 5)}. Check its imports with `algoray check --official`."
     )
     return [moved] * bool(outside)
 
@@ -134,7 +139,7 @@ def _write_space(name: str, stored: dict[str, Any], trials: list[Trial], path: P
     path.write_text(strict_json(space))
     outside = [trial for trial, point in points.items() if not _holds(space, point)]
     return [
-        f"{name}'s {_SPACE} does not hold the hyperparameters of {caveats.some(outside)}. The "
+        f"{name}'s {_SPACE} does not hold the hyperparameters of {some(outside)}. The "
         "rules allow one search space for all workloads."
     ] * bool(outside)
 

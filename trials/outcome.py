@@ -13,7 +13,8 @@ from algoray import __version__
 from algoray.runner.checkpoint.blobs import raw_bytes
 from algoray.runner.facts import Framework
 from algoray.runner.progress import Progress
-from algoray.runner.records.result import Result
+from algoray.runner.records.conditions import Conditions, conditions_of
+from algoray.runner.records.result import FORMAT_VERSION, Result
 from algoray.trials import departures
 from algoray.trials.plan import Plan
 
@@ -30,6 +31,12 @@ def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
         digest.update(f"{name}{values.shape}{values.dtype}".encode())
         digest.update(raw_bytes(values).data)
     return digest.hexdigest()
+
+
+def planned_conditions(plan: Plan) -> Conditions:
+    """Return a trial's conditions, as far as they are known before it has opened its data."""
+    record = {"format_version": FORMAT_VERSION, "workload": plan.config.workload}
+    return conditions_of(record | {"config": plan.config.model_dump(), "target": plan.target})
 
 
 def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:

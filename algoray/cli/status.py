@@ -59,13 +59,20 @@ def _duration(seconds: float | None) -> str:
 def _cells(row: dict[str, Any]) -> list[str]:
     begun, ended = row["state"] != "waiting", row["progress"] == 1 and not row["phase"]
     metric = (row["metric"] or "").removeprefix("validation/")
+    value = "" if row["value"] is None else f"{metric} {row['value']:.5g}"
+    if value and row["target"] is not None:
+        value += f" (target {row['target']:g})"
+    state = row["state"] + (f" ({row['phase']})" if row["phase"] else "")
+    if row["standing"] == "void" or (row["standing"] == "cut_short" and state == "missed"):
+        state = row["standing"].replace("_", " ")
     return [
         row["trial"],
-        row["state"] + (f" ({row['phase']})" if row["phase"] else ""),
+        row["comparison"],
+        state,
         f"{row['step']:,}" if begun and row["step"] is not None else "",
         f"{row['clock_s']:,.1f} s" if begun else "",
         f"{row['progress']:.0%}" if begun and not ended else "",
-        "" if row["value"] is None else f"{metric} {row['value']:.5g} (target {row['target']:g})",
+        value,
         _duration(row["time_left_s"]),
     ]
 
@@ -76,8 +83,14 @@ def _print(found: dict[str, Any]) -> None:
         most = count if state == "running" else _MOST_OF_A_STATE
         rows += [_cells(row) for row in found["trials"] if row["state"] == state][:most]
         if count > most:
-            rows.append([f"and {count - most:,} more; --json lists all", state, *[""] * 5])
-    print_table(["trial", "state", "step", "clock", "done", "validation", "left, at most"], rows)
+            rows.append([f"and {count - most:,} more; --json lists all", "", state, *[""] * 5])
+    header = ["trial", "compared as", "state", "step", "clock", "done", "validation"]
+    header.append("left, at most")
+    # The trials' names give their workloads, so this column is news only beside conditions.
+    if not any(row["comparison"].endswith(")") for row in found["trials"]):
+        for cells in (header, *rows):
+            del cells[1]
+    print_table(header, rows)
     summary = ", ".join(f"{count:,} {state}" for state, count in found["counts"].items())
     if found["time_left_s"] is not None:
         summary += f". Time left, if every trial uses its budget: {_duration(found['time_left_s'])}"

@@ -14,7 +14,7 @@ from algoray.runner.errors import TrialError
 from algoray.trials.sweep.config import SweepConfig
 
 if TYPE_CHECKING:
-    from algoray.trials.sweep.summary import SweepResult
+    from algoray.trials.sweep.summary import SweepResult, WorkloadSummary
 
 
 @with_options(SweepConfig)
@@ -116,8 +116,21 @@ def _print_plan(found: "SweepResult") -> None:
 
 
 def _print_results(found: "SweepResult") -> None:
-    def seconds(time_s: float | None) -> str:
-        return "miss" if time_s is None else f"{time_s:,.2f}"
+    def seconds(time_s: float | None, final: bool = True) -> str:
+        if time_s is None:
+            return "miss" if final else "open"
+        return f"{time_s:,.2f}" if final else f"≤ {time_s:,.2f}"
+
+    def time(each: "WorkloadSummary") -> str:
+        if each.void_reason:
+            return f"none: {each.void_reason}"
+        if each.time_s is None and each.least_time_s:
+            return f"> {each.least_time_s:,.2f}"
+        return seconds(each.time_s, each.least_time_s is None)
+
+    def studies(each: "WorkloadSummary") -> str:
+        times_s = enumerate(() if each.void_reason else each.study_times_s)
+        return ", ".join(seconds(time_s, n not in each.open_studies) for n, time_s in times_s)
 
     metrics = {row["metric"] for row in found.table}
     metric = metrics.pop() if len(metrics) == 1 else "value"
@@ -129,8 +142,8 @@ def _print_results(found: "SweepResult") -> None:
         (
             (
                 name,
-                seconds(each.time_s) + ("" if each.complete else " (not final)"),
-                ", ".join(map(seconds, each.study_times_s)),
+                time(each) + ("" if each.complete else " (not final)"),
+                studies(each),
                 *[_cell(each.best_value)] * ranked,
                 json_module.dumps(each.best_hparams) if each.best_hparams else "-",
             )

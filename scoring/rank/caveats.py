@@ -2,85 +2,38 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from algoray.runner.wording import counted
 from algoray.scoring.rank.group import Group
 from algoray.scoring.rank.profiles import ranks
-from algoray.scoring.rank.times import Times, WorkloadTime, expected_studies
-from algoray.scoring.read.trial import PENDING
-from algoray.scoring.versions import BASE_OF, TRIALS_PER_STUDY, Measure, Method
-
-
-def some(names: Iterable[str], limit: int = 9) -> str:
-    """Return the first few names and a count of the rest.
-
-    >>> some("abcde", limit=3)
-    'a, b, c and 2 more'
-    """
-    listed = list(names)
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+from algoray.scoring.rank.times import Times, WorkloadTime
+from algoray.scoring.versions import TRIALS_PER_STUDY, Measure, base_of
+from algoray.scoring.wording import some
 
 
 def about_files(group: Group) -> list[str]:
-    """Return warnings on results that were left out, are unfinished, or look damaged."""
+    """Return warnings on results that were left out, or look damaged."""
     left_out = defaultdict(list)
     for entry in group.skipped:
         if entry.suspect:
             left_out[entry.reason].append(str(entry.path))
     warnings = [f"Left out {some(paths, 2)}: {reason}." for reason, paths in left_out.items()]
     warnings += [f"{t.folder}: {oddity}." for t in group.trials for oddity in t.oddities]
-    failed = Counter((t.submission, t.reached) for t in group.trials if t.status == "failed")
     warnings += [
-        f"{name}: {counted(count, 'trial')} crashed after reaching the target; that time counts."
-        if reached
-        else f"{name}: {counted(count, 'failed trial')}, counted as a miss until run again."
-        for (name, reached), count in failed.items()
-    ]
-    early = Counter((t.submission, t.ended_by) for t in group.trials if t.stopped_early)
-    warnings += [
-        f"{name}: {counted(count, 'trial')} "
-        f"{'given up' if ended_by == 'gave_up' else 'stopped by a scheduler'} for lagging behind. "
-        "Such a trial might have reached the target, so the score may be too low."
-        for (name, ended_by), count in early.items()
+        f"The sweeps of {name} had different objectives ({some(map(str, comparison.objectives))}), "
+        "so the target's metric is shown. --submissions chooses those of one objective."
+        for name, comparison in group.comparisons.items()
+        if len(comparison.objectives) > 1
     ]
     return list(dict.fromkeys(warnings))
 
 
-def about_finality(times: Times, by: Measure) -> list[str]:
-    """Return warnings on the results that trials still to be run may improve."""
-    warnings = []
-    for name, results in times.items():
-        for workload, result in results.items():
-            counts = Counter(trial.status for trial in result.unsettled)
-            way = "Carry on with --resume."
-            if "running" in counts:
-                way = "`algoray status` shows the progress."
-            elif set(counts) == {"pruned"} and by != "seconds":
-                way = "Pruning keeps only the seconds; run them with --resume --no-prune."
-            elif set(counts) == {"pruned"}:
-                way = "The reason for pruning no longer stands; carry on with --resume."
-            if set(counts) != {"pruned"}:
-                counts.pop("pruned", None)  # Their reason may be only a trial that has yet to end.
-            if counts:
-                states = ", ".join(f"{count:,} {state}" for state, count in sorted(counts.items()))
-                warnings.append(
-                    f"The result of {name} on {workload} is not final, because trials that could "
-                    f"improve it have not run to their end ({states}). {way}"
-                )
-            elif pending := Counter(t.status for t in result.trials if t.status in PENDING):
-                states = ", ".join(f"{count:,} {state}" for state, count in sorted(pending.items()))
-                warnings.append(
-                    f"{name} has trials of {workload} without a result ({states}), though none "
-                    "of them can change its time."
-                )
-    return warnings
-
-
 def about_left_out(names: Sequence[str], by: Measure) -> str:
     """Return the sentence on submissions whose cost is unknown in a measure."""
-    lacking = "batch size" if by == "examples" else "global_step column"
+    lacking = (
+        "batch size or a count of the batches drawn" if by == "examples" else "global_step column"
+    )
     return f"Not ranked by {by}, for want of a {lacking}: {', '.join(names)}."
 
 
@@ -105,50 +58,24 @@ def about_ties(
     return [*notes, why] if notes else []
 
 
-def about_unsound(reasons: Iterable[str]) -> list[str]:
-    """Return a note for each reason to distrust published results."""
-    return [
-        f"Unsound, and marked with ! ({counted(count, 'published result')}): {why}."
-        for why, count in Counter(reasons).items()
-    ]
-
-
 def _is_published(results: dict[str, WorkloadTime]) -> bool:
-    return next(iter(results.values())).trials[0].status == "published"
+    return next(iter(results.values())).published
 
 
-def about_counts(group: Group, times: Times, method: Method, studies: int | None) -> list[str]:
-    """Return warnings on workloads, studies and trials that are short of the official counts."""
-    warnings = []
-    ruled = [*group.scored, *group.held_out]
-    trials = TRIALS_PER_STUDY[group.ruleset]
+def about_counts(group: Group, times: Times) -> list[str]:
+    """Return warnings on studies that have another number of trials than the rules give."""
+    warnings, expected = [], TRIALS_PER_STUDY[group.ruleset]
     for name, results in times.items():
-        if _is_published(results):
-            continue
-        if missing := [workload for workload in ruled if workload not in results]:
+        odd = [
+            workload
+            for workload, result in results.items()
+            if group.is_ruled(workload)
+            and not result.published
+            and set(Counter(result.counted.values()).values()) - {expected}
+        ]
+        if odd:
             warnings.append(
-                f"{name} is missing {len(missing)} of {len(ruled)} workloads, which count as "
-                f"misses: {', '.join(missing)}."
-            )
-        odd_studies, odd_trials = [], []
-        for workload in (workload for workload in ruled if workload in results):
-            sizes = Counter(trial.study for trial in results[workload].trials)
-            expected = expected_studies(group, workload, studies)
-            if expected and len(sizes) != expected:
-                odd_studies.append(f"{workload} ({len(sizes)} of {expected})")
-            if not group.development and set(sizes.values()) != {trials}:
-                odd_trials.append(workload)
-        if odd_studies:
-            effect = (
-                "A missing study counts as a miss; --studies sets the number expected."
-                if method == "rules"
-                else "The median is over those present."
-            )
-            warnings.append(f"{name} has another number of studies: {some(odd_studies)}. {effect}")
-        if odd_trials:
-            warnings.append(
-                f"{name} has studies without exactly {trials} trial{'s' * (trials > 1)}: "
-                f"{some(odd_trials, 4)}."
+                f"{name} has studies without exactly {counted(expected, 'trial')}: {some(odd, 4)}."
             )
     return warnings
 
@@ -164,7 +91,7 @@ def about_methods(
 
     def spell(result: WorkloadTime) -> str:
         if result.cost == math.inf:
-            return "pending" if result.pending else "a miss"
+            return "a miss" if result.missed else "no time"
         return f"{result.cost:,.1f} s" if by == "seconds" else f"{result.cost:,.0f} {by}"
 
     warnings = []
@@ -187,48 +114,65 @@ def about_methods(
     return warnings
 
 
+def about_conditions(group: Group) -> list[str]:
+    """Return what the comparisons' names leave unsaid of their conditions."""
+    notes = []
+    for name, comparison in group.comparisons.items():
+        if comparison.main and not comparison.own and name == comparison.workload:
+            notes.append(f"Conditions of {name}: {comparison.conditions}.")
+    if apart := sorted(name for name, each in group.comparisons.items() if not each.main):
+        notes.append(f"Run under other conditions, so ranked apart and not scored: {some(apart)}.")
+    return notes
+
+
 def about_group(group: Group, times: Times, by: Measure) -> list[str]:
     """Return notes on what the score means for this group."""
     notes = []
-    present = {trial.workload for trial in group.trials}
+    present = {name for name, comparison in group.comparisons.items() if comparison.main}
     if group.development:
-        notes.append(
-            f"No benchmark workload was run in full, so the score is over {some(group.scored)}. "
-            "It is not an AlgoPerf score."
-        )
-    else:
-        if len(group.scored) < len(group.version.limits):
-            notes.append(f"The score is over {some(group.scored)} only, so it is not AlgoPerf's.")
-        if unscored := sorted(present - {*group.scored, *group.held_out}):
-            notes.append(f"Not scored in version {group.version.name}: {some(unscored)}.")
-        variants = [name for name in group.version.held_out if BASE_OF[name] in group.scored]
-        if absent := [name for name in variants if name not in present]:
-            notes.append(f"Nobody ran these held-out variants, so they bar nobody: {some(absent)}.")
-        if "finewebedu_lm" in set(group.scored) - present and len(present & {*group.scored}) == 8:
-            notes.append("Nobody ran finewebedu_lm. If these are 0.6 logs, give --benchmark 0.6.")
+        notes.append(f"The score is over {some(group.scored)}. It is not an AlgoPerf score.")
+        return notes
+    if len(group.scored) < len(group.version.workloads):
+        notes.append(f"The score is over {some(group.scored)} only, so it is not AlgoPerf's.")
+    if unscored := sorted(present - {*group.scored, *group.held_out}):
+        notes.append(f"Not scored in version {group.version.name}: {some(unscored)}.")
+    variants = [name for name in group.version.held_out if base_of(name) in group.scored]
+    if absent := [name for name in variants if name not in present]:
+        notes.append(f"Nobody ran these held-out variants, so they bar nobody: {some(absent)}.")
+    if "finewebedu_lm" in set(group.scored) - present and len(present & {*group.scored}) == 8:
+        notes.append("Nobody ran finewebedu_lm. If these are 0.6 logs, give --benchmark 0.6.")
     if by != "seconds":
         notes.append(
             f"The benchmark ranks by seconds. {by.capitalize()} leave out what a step costs, and a "
             "trial that ran out of seconds is still a miss."
         )
     if len(times) == 1:
-        advice = "" if group.development else ", or use --against leaderboard"
         notes.append(
             "A score is relative, and a lone submission gets the share of workloads it reached. "
-            f"To rank it, put other submissions in the same folder{advice}."
+            "To rank it, put other submissions in the same folder, or use --against leaderboard."
         )
-    for name, results in times.items():
-        pruned = [
-            workload
-            for workload, result in results.items()
-            if any(t.status == "pruned" and not t.stopped_early for t in result.trials)
-        ]
-        if pruned:
-            notes.append(
-                f"{name} was pruned on {some(pruned)}, so it has no interval. Pruning keeps the "
-                "times of --method rules; the published method can differ in rare cases."
-            )
-        found = {d for result in results.values() for t in result.trials for d in t.departures}
-        if found:
-            notes.append(f"{name} departs from the rules: {'; '.join(sorted(found))}.")
     return notes
+
+
+def departures_of(group: Group, times: Times) -> tuple[list[str], dict[str, list[str]]]:
+    """Return the departures worth a word that all submissions share, and each one's others."""
+    # The comparisons' names, the marks and the notes on the clock say these already.
+    said = ["budget", "max_steps", "step_hint", "target", "size", "init_from", "workload"]
+    said += ["time_scale", "split", "shared_gpu"]
+    if group.development:
+        said += ["hardware", "training", "validation", "pace"]  # There is no official run of it.
+    found = {
+        name: {
+            text
+            for result in results.values()
+            for trial in result.trials
+            for text in trial.departures
+            if text.partition(":")[0] not in said
+        }
+        for name, results in times.items()
+        if not _is_published(results)
+    }
+    shared = set.intersection(*found.values()) if found else set()
+    return sorted(shared), {
+        name: sorted(own - shared) for name, own in found.items() if own - shared
+    }

@@ -7,23 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import UsageError
+from algoray.scoring.objective import Objective
 from algoray.scoring.options import ScoreOptions
+from algoray.scoring.rank.code_versions import split_by_code
+from algoray.scoring.rank.comparisons import Comparison, group_by_conditions
 from algoray.scoring.read.layout import Skipped, printable
 from algoray.scoring.read.reading import read_results, select
-from algoray.scoring.read.trial import Conditions, Trial
-from algoray.scoring.versions import BASE_OF, VERSIONS, Ruleset, Target, Version
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.versions import VERSIONS, Ruleset, Target, Version, base_of
 
 _TIMESTAMPED = re.compile(r"(.+)-\d{4}(?:-\d\d){5}")
 
 
 @dataclass
 class Group:
-    """Trials with their budgets settled; `scored` are the workloads that make up the score."""
+    """Trials in their comparisons; `scored` names those that make up the score."""
 
     root: Path
     version: Version
     ruleset: Ruleset
     trials: list[Trial]
+    comparisons: dict[str, Comparison]
     scored: tuple[str, ...]
     held_out: tuple[str, ...]
     development: bool
@@ -57,6 +61,15 @@ class Group:
         """Return the workload's target, if any trial states it."""
         return next((t.target for t in self.trials if t.workload == workload and t.target), None)
 
+    def objective(self, workload: str) -> Objective | None:
+        """Return what the workload's trials are judged by, besides their times."""
+        trials = (trial for trial in self.trials if trial.workload == workload)
+        return next((trial.judged_by for trial in trials if trial.judged_by), None)
+
+    def is_ruled(self, workload: str) -> bool:
+        """Say whether the benchmark's rules apply to the workload."""
+        return not self.development and workload in (*self.scored, *self.held_out)
+
 
 def read_group(root: Path, options: ScoreOptions) -> Group:
     """Read a results folder; against the leaderboard, its workloads count even if none was run."""
@@ -68,38 +81,46 @@ def read_group(root: Path, options: ScoreOptions) -> Group:
     ruleset = options.ruleset or _infer_ruleset(trials, root, notes)
     trials = _keep_ruleset(trials, ruleset, root, skipped)
     for trial in trials:
-        if trial.budget_s is None and not trial.stand_in:
-            trial.budget_s = version.budget_s(trial.workload, ruleset)
-    trials = _split_frameworks(_merge_timestamped(trials, notes), notes)
-    warnings = _split_code(trials)
-
-    # A sweep's waiting trials do not yet show whether they will be tiny.
-    begun = [trial for trial in trials if trial.status != "waiting"] or trials
-    real = {trial.workload for trial in begun if not trial.stand_in}
-    development = not options.against and not real & {*version.limits, *version.held_out}
+        if trial.record is None and ruleset == "self":
+            length = replace(trial.conditions.length, ruleset=ruleset)
+            trial.conditions = replace(trial.conditions, length=length)
+    trials = _merge_timestamped(trials, notes)
+    comparisons = group_by_conditions(
+        trials, allow_mixed=options.allow_mixed, benchmark=bool(options.against)
+    )
+    real = {comparison.name for comparison in comparisons if comparison.own and comparison.begun}
+    if not any(comparison.begun for comparison in comparisons):
+        real = {comparison.name for comparison in comparisons if comparison.own}
+    development = not options.against and not real & {*version.workloads, *version.held_out}
     if version.held_out and not development:
-        others = set(BASE_OF) - set(version.held_out)
+        others = {name for name in real if base_of(name)} - set(version.held_out)
         folders = dict.fromkeys(t.folder.parent for t in trials if t.workload in others)
         skipped += [Skipped(folder, "a variant that was not held out") for folder in folders]
         trials = [trial for trial in trials if trial.workload not in others]
-    _name_stand_ins(trials, development, notes)
-    present = {trial.workload for trial in trials}
-    official = [name for name in version.limits if not chosen or name in chosen]
+        comparisons = [comparison for comparison in comparisons if comparison.name not in others]
+    budgets_s = {name: version.budget_s(name, ruleset) for name in real}
+    for trial in trials:
+        trial.budget_s = trial.budget_s or budgets_s.get(trial.workload)
+    _split_frameworks(trials, notes)
+    warnings = split_by_code(trials)
+    present = {comparison.name for comparison in comparisons if comparison.main}
+    official = [name for name in version.workloads if not chosen or name in chosen]
     if not official and not development:
         raise UsageError(
             f"--workloads names no scored workload of version {version.name}. "
-            f"Choose from: {', '.join(version.limits)}."
+            f"Choose from: {', '.join(version.workloads)}."
         )
     return Group(
         root=root,
         version=version,
         ruleset=ruleset,
         trials=trials,
+        comparisons={comparison.name: comparison for comparison in comparisons},
         scored=tuple(sorted(present) if development else official),
         held_out=tuple(
             name
             for name in version.held_out
-            if not development and name in present and BASE_OF[name] in official
+            if not development and name in present and base_of(name) in official
         ),
         development=development,
         search_spaces=found.search_spaces,
@@ -165,7 +186,7 @@ def _merge_timestamped(trials: list[Trial], notes: list[str]) -> list[Trial]:
     return merged
 
 
-def _split_frameworks(trials: list[Trial], notes: list[str]) -> list[Trial]:
+def _split_frameworks(trials: list[Trial], notes: list[str]) -> None:
     frameworks = defaultdict(set)
     for trial in trials:
         frameworks[trial.submission, trial.workload].add(trial.framework)
@@ -177,85 +198,3 @@ def _split_frameworks(trials: list[Trial], notes: list[str]) -> list[Trial]:
     for trial in trials:
         if trial.submission in mixed and trial.framework:
             trial.submission += f" ({trial.framework})"
-    return trials
-
-
-def _split_code(trials: list[Trial]) -> list[str]:
-    """Make each version of a submission's code a submission of its own; return the warnings."""
-    members = defaultdict(list)
-    for trial in trials:
-        members[trial.submission].append(trial)
-    warnings = []
-    for name, own in members.items():
-        known = [trial.conditions for trial in own if trial.conditions.code]
-        version_of = _versions(known)
-        if len(codes := sorted(set(version_of.values()))) > 1:
-            newest = {t.workload: version_of[code] for t in own if (code := t.conditions.code)}
-            for trial in own:
-                code = version_of.get(trial.conditions.code) or newest.get(trial.workload, codes[0])
-                trial.submission += f" (code {code[:8]})"
-            warnings.append(
-                f"The trials of {name} ran {len(codes)} versions of its code, so each version is "
-                "scored by itself. Run the older trials again, or give each version its own --name."
-            )
-        elif len(version_of) > 1 and len({min(each.digests)[0] for each in known}) > 1:
-            warnings.append(
-                f"The trials of {name} were recorded by releases that identify code differently, "
-                "so it could not be checked that they all ran the same code."
-            )
-        elif files := _not_used_by_all(own):
-            warnings.append(
-                f"Only some trials of {name} on one workload used {', '.join(files[:9])}. They are "
-                "scored together, since the files that they share are the same."
-            )
-    return warnings
-
-
-def _not_used_by_all(trials: list[Trial]) -> list[str]:
-    used = defaultdict(list)
-    # Only a trial that ran to its end has recorded the files that it found for itself.
-    for trial in (trial for trial in trials if trial.status in ("reached", "missed")):
-        used[trial.workload].append({name for name, _ in trial.conditions.digests})
-    odd = (set.union(*sets) - set.intersection(*sets) for sets in used.values())
-    return sorted({name for names in odd for name in names if name[:1] not in ("", ":")})
-
-
-def _versions(known: list[Conditions]) -> dict[str, str]:
-    """Return, for each hash, the first one that stands for the same version of the code.
-
-    Trials need not use the same files, as when each workload has its own settings. They ran one
-    version unless a file that both used meant something else.
-    """
-    versions: dict[str, dict[str, str]] = {}
-    version_of: dict[str, str] = {}
-    for each in (each for each in known if each.code not in version_of):
-        agreeing = (
-            code
-            for code, files in versions.items()
-            if all(files.get(name, digest) == digest for name, digest in each.digests)
-        )
-        version_of[each.code] = first = next(agreeing, each.code)
-        versions.setdefault(first, {}).update(each.digests)
-    return version_of
-
-
-def _name_stand_ins(trials: list[Trial], development: bool, notes: list[str]) -> None:
-    """Keep a tiny or synthetic run from being compared with a run of another kind."""
-    kinds, targets = defaultdict(set), defaultdict(set)
-    for trial in trials:
-        kinds[trial.workload].add(trial.stand_in)
-        if trial.target:
-            targets[trial.workload, trial.stand_in].add(trial.target)
-    notes += [
-        f"{workload} was run with different sizes, data or targets, which are ranked apart."
-        for workload, found in sorted(kinds.items())
-        if len(found) > 1 or any(len(targets[workload, kind]) > 1 for kind in found)
-    ]
-    for trial in trials:
-        labels = []
-        if trial.stand_in and (not development or len(kinds[trial.workload]) > 1):
-            labels.append(trial.stand_in)
-        if trial.target and len(targets[trial.workload, trial.stand_in]) > 1:
-            labels.append(f"target {trial.target.value:g}")
-        if labels:
-            trial.workload += f" ({', '.join(labels)})"

@@ -2,15 +2,16 @@
 
 import functools
 import json
-import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from algoray.runner.errors import UsageError
+from algoray.runner.records.conditions import Conditions, Task
 from algoray.scoring.rank.group import Group
+from algoray.scoring.read.measurements import Spent
 from algoray.scoring.read.trial import Trial
-from algoray.scoring.versions import TARGETS, Measure
+from algoray.scoring.versions import VERSIONS, Measure, target_of
 
 FIGURES = Path(__file__).with_name("leaderboard.json")
 _SUFFIX = " (published)"
@@ -91,6 +92,28 @@ def unsound(trials: Collection[Trial], by: Measure) -> str | None:
     return _UNEVEN if by == "seconds" and first.workload in uneven else None
 
 
+def _trial(name: str, workload: str, success: list[float] | None, study: str, taken: bool) -> Trial:
+    budget_s = VERSIONS["1.0"].budget_s(workload, "self")
+    trial = Trial(
+        submission=name + _SUFFIX if taken else name,
+        study=study,
+        workload=workload,
+        framework=_published()["submissions"][name]["framework"],
+        folder=FIGURES,
+        conditions=Conditions(Task(workload, target_of(workload))),
+        batch_size=_batch_size(name, workload),
+        budget_s=budget_s,
+        status="published",
+    )
+    if success:
+        seconds, steps, before_s, before_steps = success
+        trial.hit = Spent(seconds, steps, steps)
+        trial.before = Spent(before_s, before_steps, before_steps)
+    else:
+        trial.ran = Spent(seconds=budget_s or 0.0)
+    return trial
+
+
 def add_published(group: Group, only: Collection[str] = ()) -> None:
     """Add these published submissions, or all, to a group, with the notes that go with them."""
     if group.version.name != "1.0":
@@ -102,20 +125,7 @@ def add_published(group: Group, only: Collection[str] = ()) -> None:
     for name, entry in _published()["submissions"].items():
         for workload, studies in entry["studies"].items() if not only or name in only else ():
             group.trials += [
-                Trial(
-                    submission=name + _SUFFIX * (name in taken),
-                    study=f"study_{number}",
-                    workload=workload,
-                    framework=entry["framework"],
-                    folder=FIGURES,
-                    target=TARGETS[workload],
-                    time_s=success[0] if success else math.inf,
-                    steps=success[1] if success else math.nan,
-                    before=(success[2], success[3]) if success else (0.0, 0.0),
-                    batch_size=_batch_size(name, workload),
-                    budget_s=group.version.budget_s(workload, "self"),
-                    status="published",
-                )
+                _trial(name, workload, success, f"study_{number}", name in taken)
                 for number, success in enumerate(studies)
                 if workload in group.scored
             ]
@@ -128,11 +138,5 @@ def add_published(group: Group, only: Collection[str] = ()) -> None:
         group.notes.append(
             "The published times are self-tuning and these runs are external tuning. "
             "The benchmark ranks the two apart, so this ranking is only a guide."
-        )
-    mended = {t.submission for t in group.trials if t.conditions.faults == "fix" and not t.stand_in}
-    if mended:
-        group.warnings.append(
-            f"{', '.join(sorted(mended))} ran with --official-faults fix, and the published "
-            "submissions trained with those faults, so on some workloads they trained other models."
         )
     group.notes.append(f"Published times: {_published()['credit']}")

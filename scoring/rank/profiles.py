@@ -3,13 +3,14 @@
 Arrays end in their axes: S submissions, W workloads, T values of tau. Leading axes are resamples.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from algoray.scoring.rank.times import Times
 from algoray.scoring.read.csv_files import Floats
-from algoray.scoring.versions import BASE_OF, Method
+from algoray.scoring.versions import Method, base_of
 
 MAX_RATIO = 4.0
 TAUS_T = np.linspace(1.0, MAX_RATIO, 100)
@@ -30,7 +31,7 @@ def cost_matrix(times: Times, workloads: Sequence[str], *, lower: bool = False) 
 def ratios(times_SW: Floats, scored: Sequence[str], held_out: Sequence[str]) -> Floats:
     """Return each time over the best, for columns that are `scored` and then `held_out`."""
     times_SW = times_SW.copy()
-    bases = [scored.index(BASE_OF[name]) for name in held_out]
+    bases = [scored.index(base_of(name) or name) for name in held_out]
     base_SW, variant_SW = times_SW[..., : len(scored)], times_SW[..., len(scored) :]
     # Someone who fails a base workload cannot set the record of its variant.
     variant_SW[np.isinf(base_SW[..., bases])] = np.inf
@@ -80,19 +81,20 @@ def intervals(
 ) -> dict[str, tuple[float, float] | None]:
     """Return a percentile bootstrap interval per submission, resampling everybody's studies.
 
-    Pruning keeps a median but not the times around it, so a pruned workload is held fixed and its
-    submission gets no interval. Nor does one that is pending, or has no workload of two studies.
+    A workload with a study that is pruned, cut short or unfinished is held fixed, and its
+    submission gets no interval. Nor does one that has no workload of two studies.
     """
     workloads = [*scored, *held_out]
-    generator = np.random.default_rng(0)
     drawn_RSW = np.tile(cost_matrix(times, workloads), (RESAMPLES, 1, 1))
-    varied, pruned = set(), set()
+    varied, fixed = set(), set()
     for row, (submission, results) in enumerate(times.items()):
         for column, name in enumerate(workloads):
-            if name in results and (results[name].pruned or results[name].pending):
-                pruned.add(submission)
+            if name in results and results[name].open_studies:
+                fixed.add(submission)
             elif name in results and len(results[name].study_costs) > 1:
                 varied.add(submission)
+                # Its own draws, so that no other result changes them.
+                generator = np.random.default_rng(zlib.crc32(f"{submission}/{name}".encode()))
                 sample = results[name].sample
                 draws = np.sort(generator.choice(sample, (RESAMPLES, len(sample))), axis=1)
                 middle = draws[:, (len(sample) - 1) // 2] + draws[:, len(sample) // 2]
@@ -101,6 +103,6 @@ def intervals(
     tail = (1 - COVERAGE) / 2
     ends_S2 = np.quantile(scores_RS, [tail, 1 - tail], axis=0).T.tolist()
     return {
-        submission: (low, high) if submission in varied - pruned else None
+        submission: (low, high) if submission in varied - fixed else None
         for submission, (low, high) in zip(times, ends_S2, strict=True)
     }

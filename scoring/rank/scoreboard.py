@@ -10,37 +10,46 @@ from typing import Any
 
 from algoray.runner.errors import UsageError, unknown
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.rank import caveats, leaderboard, mixing, profiles, ties
+from algoray.scoring.rank import caveats, clocks, leaderboard, profiles, ties
 from algoray.scoring.rank.group import Group, read_group
-from algoray.scoring.rank.seeds import Seeds, over_seeds
+from algoray.scoring.rank.marks import Mark, explained, is_ranked, marks_of
+from algoray.scoring.rank.seeds import Seeds
+from algoray.scoring.rank.speedups import Speedup, speedups
 from algoray.scoring.rank.times import Times, WorkloadTime, group_times
 from algoray.scoring.read.layout import list_results, printable
 from algoray.scoring.versions import Measure, Method
+from algoray.scoring.wording import some
 
 FORMAT_VERSION = 1
+_UNLIKE_PUBLISHED = (
+    "raw seconds, a --time-scale given by hand and a shared card give seconds that do not mean "
+    "what the published ones do; run with --time-scale auto to compare seconds"
+)
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One submission's row.
-
-    `relative_time` is its geometric mean cost over the reference's, `peers` are those from which
-    it cannot be told apart, and `unsound` says why a published result cannot be trusted.
-    """
+class Entrant:
+    """One submission's row; `peers` are those from which it cannot be told apart."""
 
     name: str
     rank: int
     score: float
+    # Whether it has a result on which that score rests.
+    ranked: bool
     interval: tuple[float, float] | None
     results: dict[str, WorkloadTime]
     ratios: dict[str, float]
-    relative_time: float | None
+    speedup: Speedup | None
     peers: list[str]
-    unsound: dict[str, str]
+    marks: list[Mark]
 
     @functools.cached_property
     def seeds(self) -> dict[str, Seeds]:
-        return {w: found for w, got in self.results.items() if (found := over_seeds(got.trials))}
+        return {workload: got.seeds for workload, got in self.results.items() if got.seeds}
+
+    @property
+    def published(self) -> bool:
+        return next(iter(self.results.values())).published
 
     @property
     def departures(self) -> list[str]:
@@ -51,24 +60,20 @@ class Standing:
     def pruned(self) -> list[str]:
         return [workload for workload, result in self.results.items() if result.pruned]
 
-    @functools.cached_property
-    def marks(self) -> list[str]:
+    @property
+    def mark_names(self) -> list[str]:
         """Return the words that must stand beside the name."""
-        trials = [trial for result in self.results.values() for trial in result.trials]
-        marks = {
-            "published": trials[0].status == "published",
-            "not final": any(result.unsettled for result in self.results.values()),
-            "pruned": any(t.status == "pruned" and not t.stopped_early for t in trials),
-            "may be too low": any(trial.stopped_early for trial in trials),
-            "shared card": any(trial.conditions.shared_card for trial in trials),
-            "departures": bool(self.departures),
-        }
-        return [mark for mark, applies in marks.items() if applies]
+        names = list(dict.fromkeys(mark.name for mark in self.marks))
+        return ["published", *names] if self.published else names
+
+    def marked(self, name: str) -> dict[str, str]:
+        """Return the workloads that have this mark, with its reason."""
+        return {m.workload: m.reason for m in self.marks if m.name == name and m.workload}
 
 
 @dataclass(frozen=True)
 class Scoreboard:
-    """A group's standings, best first. Warnings bear on the numbers; notes explain them.
+    """A group's entrants, best first. Warnings bear on the numbers; notes explain them.
 
     `ranks` holds the ranking in the measure `by`, and against the leaderboard in others too.
     `left_out` are the submissions whose cost in that measure is unknown.
@@ -78,31 +83,32 @@ class Scoreboard:
     method: Method
     by: Measure
     reference: str | None
-    standings: list[Standing]
+    entrants: list[Entrant]
     ranks: dict[Measure, dict[str, int]]
     overlaps: dict[str, list[tuple[str, str]]]
     left_out: list[str]
+    shared_departures: list[str]
     warnings: list[str]
     notes: list[str]
 
     @property
     def scores(self) -> dict[str, float]:
-        return {row.name: row.score for row in self.standings}
+        return {row.name: row.score for row in self.entrants}
 
     @property
-    def own(self) -> list[Standing]:
+    def own(self) -> list[Entrant]:
         """Return the rows that come from the folder, not from the shipped leaderboard."""
-        return [row for row in self.standings if "published" not in row.marks]
+        return [row for row in self.entrants if not row.published]
 
     @property
     def reached(self) -> bool:
         """Whether anybody has a time; without one, only the metrics tell submissions apart."""
-        return any(got.median for row in self.standings for got in row.results.values())
+        return any(got.median for row in self.entrants for got in row.results.values())
 
     @property
     def workloads(self) -> list[str]:
         """Return the workloads that somebody ran: scored, held out, then the rest."""
-        present = {workload for row in self.standings for workload in row.results}
+        present = {workload for row in self.entrants for workload in row.results}
         ordered = dict.fromkeys([*self.group.scored, *self.group.held_out, *sorted(present)])
         return [workload for workload in ordered if workload in present]
 
@@ -112,12 +118,39 @@ class Scoreboard:
 
         def shown(workload: str) -> bool:
             rows = [row for row in self.own if workload in row.results]
-            ruled = not self.group.development and workload in self.group.scored
-            if self.reached and (ruled or workload in self.group.held_out):
+            swept = rows and self.group.comparisons[workload].objective
+            if self.reached and self.group.is_ruled(workload) and not swept:
                 return False
             return any(workload in row.seeds for row in rows)
 
         return list(filter(shown, self.workloads))
+
+    @functools.cached_property
+    def objective_ranks(self) -> dict[str, int]:
+        """Return the ranks by the sweeps' objective, if every scored workload has one.
+
+        Over several workloads, the mean of a submission's places counts.
+        """
+        group = self.group
+        if not group.development:
+            return {}
+        places: dict[str, list[int]] = {row.name: [] for row in self.entrants}
+        for workload in group.scored:
+            if (objective := group.comparisons[workload].objective) is None:
+                return {}
+            means = {
+                row.name: row.seeds[workload].mean for row in self.own if workload in row.seeds
+            }
+            badness = {name: objective.badness(means.get(name)) for name in places}
+            for name, own in badness.items():
+                places[name].append(1 + sum(other < own for other in badness.values()))
+        rated = (row.name for row in self.entrants if row.seeds.keys() & set(group.scored))
+        return profiles.ranks({name: -statistics.fmean(places[name]) for name in rated})
+
+    @property
+    def reasons(self) -> list[str]:
+        """Return the sentences that explain the rows' marks."""
+        return list(map(printable, explained({row.name: row.marks for row in self.entrants})))
 
     @property
     def title(self) -> str:
@@ -127,7 +160,7 @@ class Scoreboard:
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `--json` prints, with None for a miss."""
-        rows = self.standings
+        rows = self.entrants
 
         def finite(values: dict[str, float]) -> dict[str, float | None]:
             return {key: value if value < math.inf else None for key, value in values.items()}
@@ -135,16 +168,37 @@ class Scoreboard:
         def each(value: Callable[[WorkloadTime], Any]) -> dict[str, dict[str, Any]]:
             return {row.name: {w: value(got) for w, got in row.results.items()} for row in rows}
 
-        def marked(value: Callable[[Standing], Any]) -> dict[str, Any]:
+        def marked(value: Callable[[Entrant], Any]) -> dict[str, Any]:
             return {row.name: found for row in rows if (found := value(row))}
 
-        def metrics(row: Standing) -> dict[str, Any]:
+        def metrics(row: Entrant) -> dict[str, Any]:
             return {
                 workload: {"mean": seeds.mean, "std": seeds.deviation}
+                | {"metric": str(self.group.objective(workload))}
                 | {"trials": [trial.name for trial in seeds.trials]}
                 for workload, seeds in row.seeds.items()
             }
 
+        def open_costs(row: Entrant) -> dict[str, list[float | None]]:
+            return {
+                workload: [got.least, got.cost if got.median else None]
+                for workload, got in row.results.items()
+                if got.least is not None
+            }
+
+        def speedup_bounds(row: Entrant) -> dict[str, float | None] | None:
+            if (speedup := row.speedup) is None or speedup.exact:
+                return None
+            ends = finite({"low": speedup.low, "high": speedup.high})
+            return ends | {"workloads": speedup.workloads}
+
+        def marks(row: Entrant) -> list[dict[str, str | None]]:
+            return [
+                {"mark": mark.name, "workload": mark.workload, "reason": printable(mark.reason)}
+                for mark in row.marks
+            ]
+
+        by_objective = {"objective": self.objective_ranks} if self.objective_ranks else {}
         return {
             "format_version": FORMAT_VERSION,
             "benchmark": self.group.version.name,
@@ -153,25 +207,30 @@ class Scoreboard:
             "by": self.by,
             "development": self.group.development,
             "workloads": list(self.group.scored),
+            "conditions": {name: c.conditions for name, c in self.group.comparisons.items()},
             "scores": self.scores,
-            "ranks": self.ranks,
+            "ranks": {**by_objective, **self.ranks},
             "intervals": {row.name: row.interval and list(row.interval) for row in rows},
             "times": each(lambda got: got.time_s if got.median else None),
             "steps": each(lambda got: got.steps),
             "examples": each(lambda got: got.examples),
             "lower_bounds": each(lambda got: got.lower if got.median else None),
+            "cost_bounds": marked(open_costs),
             "study_times": each(lambda got: finite(got.study_times_s)),
             "best_metrics": marked(metrics),
             "ratios": {row.name: finite(row.ratios) for row in rows},
             "reference": self.reference,
-            "speedups": marked(lambda row: row.relative_time and 1 / row.relative_time),
-            "relative_times": marked(lambda row: row.relative_time),
+            "speedups": marked(lambda row: row.speedup and row.speedup.exact),
+            "speedup_bounds": marked(speedup_bounds),
+            "relative_times": marked(lambda row: row.speedup and row.speedup.official),
             "cannot_be_told_apart": marked(lambda row: row.peers),
             "overlaps": {w: list(map(list, pairs)) for w, pairs in self.overlaps.items()},
-            "not_final": marked(lambda row: [w for w, got in row.results.items() if got.unsettled]),
-            "may_be_too_low": [row.name for row in rows if "may be too low" in row.marks],
-            "published": [row.name for row in rows if "published" in row.marks],
-            "unsound": marked(lambda row: row.unsound),
+            "marks": marked(marks),
+            "not_ranked": [row.name for row in rows if not row.ranked],
+            "not_final": marked(lambda row: list(row.marked("not final"))),
+            "may_be_too_low": [row.name for row in rows if row.marked("may be too low")],
+            "published": [row.name for row in rows if row.published],
+            "unsound": marked(lambda row: row.marked("unsound")),
             "left_out": self.left_out,
             "pruned": marked(lambda row: row.pruned),
             "departures": marked(lambda row: row.departures),
@@ -192,8 +251,9 @@ def score_folder(root: Path | str, **given: Any) -> Scoreboard:
         _read_against(Path(root), options) if options.against else read_group(Path(root), options)
     )
     named = leaderboard.fill_batch_sizes(group)
-    by, unlike = _settle_measure(group, options)
-    mixing.check_alike(group, by, options.allow_mixed)
+    by, unlike = _choose_measure(group, options)
+    if by == "seconds" and not options.allow_mixed:
+        clocks.require_one_clock(group)
     times = group_times(group, method, studies, by)
     left_out = sorted({trial.submission for trial in group.trials} - times.keys())
     if not times:
@@ -202,54 +262,70 @@ def score_folder(root: Path | str, **given: Any) -> Scoreboard:
         raise unknown("reference submission", reference, times)
     ratios, scores = _rate(group, times, method)
     intervals = profiles.intervals(times, group.scored, group.held_out, method)
-    relative = _relative_costs(group, times, reference, by) if reference else {}
+    faster = speedups(group, times, reference, by) if reference else {}
     ranks = {by: profiles.ranks(scores)}
     peers = ties.by_score(group, times, method)
-    standings = [
-        Standing(
+    marks = marks_of(group, times, method, by, studies)
+    shared_departures, departures = caveats.departures_of(group, times)
+    for name, own in departures.items():
+        marks[name].append(Mark("departures", "; ".join(own), sign="", warns=False))
+    for name in unlike if by == "seconds" else ():
+        marks[name].append(Mark("not comparable", _UNLIKE_PUBLISHED))
+    entrants = [
+        Entrant(
             name=name,
             rank=ranks[by][name],
             score=scores[name],
+            ranked=is_ranked(group, results),
             interval=intervals[name],
             results=results,
             ratios=ratios[name],
-            relative_time=relative.get(name),
+            speedup=faster.get(name),
             peers=peers[name],
-            unsound={
-                w: why for w, got in results.items() if (why := leaderboard.unsound(got.trials, by))
-            },
+            marks=marks[name],
         )
         for name, results in times.items()
     ]
-    standings.sort(key=lambda row: row.rank)
-    warnings = [*group.warnings, *caveats.about_files(group), *caveats.about_finality(times, by)]
-    warnings += [caveats.about_left_out(left_out, by)] * bool(left_out)
-    warnings += caveats.about_counts(group, times, method, studies)
+    entrants.sort(key=lambda row: (row.rank, not row.ranked))
+
+    def of_marks(warns: bool) -> list[str]:
+        return explained({name: [m for m in marks[name] if m.warns == warns] for name in marks})
+
+    warnings = [*group.warnings, *caveats.about_files(group), *of_marks(warns=True)]
+    if left_out:
+        warnings.append(caveats.about_left_out(left_out, by))
+    warnings += caveats.about_counts(group, times)
     if method == "published":
         by_rules = group_times(group, "rules", studies, by)
         rule_scores = _rate(group, by_rules, "rules")[1]
         warnings += caveats.about_methods(times, by_rules, scores, rule_scores, by)
-    notes = group.notes + caveats.about_group(group, times, by)
+    notes = [*group.notes, *caveats.about_conditions(group), *caveats.about_group(group, times, by)]
+    if by == "seconds":
+        notes += clocks.about_clocks(group)
     if options.against:
         ranks = _other_ranks(group, options, by, unlike, notes) | ranks
         ranks = {m: ranks[m] for m in ("seconds", "steps", "examples") if m in ranks}
     if named and "examples" in ranks:
         notes.append(
-            f"The logs of {caveats.some(named, 3)} have no batch sizes, so they were given those "
+            f"The logs of {some(named, 3)} have no batch sizes, so they were given those "
             "of the published submissions with the same names."
         )
     overlaps = ties.by_workload(times, group.scored)
-    notes += caveats.about_ties(times, peers, overlaps)
-    notes += caveats.about_unsound(why for row in standings for why in row.unsound.values())
+    if not any(comparison.objective for comparison in group.comparisons.values()):
+        notes += caveats.about_ties(times, peers, overlaps)
+    notes += of_marks(warns=False)
+    if shared_departures:
+        notes.append(f"Every submission departs from the rules: {'; '.join(shared_departures)}.")
     return Scoreboard(
         group=group,
         method=method,
         by=by,
         reference=reference,
-        standings=standings,
+        entrants=entrants,
         ranks=ranks,
         overlaps=overlaps,
         left_out=left_out,
+        shared_departures=shared_departures,
         warnings=list(map(printable, warnings)),
         notes=list(map(printable, notes)),
     )
@@ -268,26 +344,15 @@ def _read_against(root: Path, options: ScoreOptions) -> Group:
     return group
 
 
-def _settle_measure(group: Group, options: ScoreOptions) -> tuple[Measure, list[str]]:
+def _choose_measure(group: Group, options: ScoreOptions) -> tuple[Measure, list[str]]:
     """Return the measure to rank by, and who cannot be ranked by seconds among the published."""
-    unlike = mixing.unlike_published(group) if options.against else []
-    if options.against and (by_hand := mixing.scaled_by_hand(group)):
-        group.warnings.append(
-            f"{caveats.some(by_hand)} ran with a --time-scale that was given by hand. Such seconds "
-            "compare with the published ones only if `algoray calibrate` gave that figure."
-        )
-    if not unlike:
-        return options.by or "seconds", []
-    why = (
-        f"{caveats.some(unlike)} ran in raw seconds or on a shared card, and such seconds do not "
-        "mean what the published ones do. Run with --time-scale auto to compare seconds"
-    )
-    if options.allow_mixed:
-        group.warnings.append(f"Not comparable by seconds: {why}.")
-        return options.by or "seconds", []
+    unlike = clocks.unlike_published(group) if options.against else []
+    if not unlike or options.allow_mixed:
+        return options.by or "seconds", unlike
+    why = f"{some(unlike)} did not run in benchmark seconds: {_UNLIKE_PUBLISHED}"
     if options.by == "seconds":
         raise UsageError(f"{why}, or give --by examples; --allow-mixed ranks them all the same.")
-    group.warnings.append(f"Ranked by {options.by or 'examples'}, and not by seconds: {why}.")
+    group.warnings.append(f"Ranked by {options.by or 'examples'}, and not by seconds, since {why}.")
     return options.by or "examples", unlike
 
 
@@ -301,13 +366,8 @@ def _other_ranks(
         times = group_times(group, options.method, options.studies, measure)
         if left_out := sorted({trial.submission for trial in group.trials} - times.keys()):
             notes.append(caveats.about_left_out(left_out, measure))
-        if measure == "seconds":
-            if mixed := set() if options.allow_mixed else mixing.clashing(group, unlike):
-                notes.append(
-                    f"Not ranked by seconds, as their clocks are unlike: "
-                    f"{caveats.some(sorted(mixed))}. --by seconds says how."
-                )
-            times = {name: got for name, got in times.items() if name not in {*unlike, *mixed}}
+        if measure == "seconds" and not options.allow_mixed:
+            times = {name: got for name, got in times.items() if name not in unlike}
         ranks[measure] = profiles.ranks(_rate(group, times, options.method)[1]) if times else {}
     return ranks
 
@@ -320,30 +380,3 @@ def _rate(
     ratios = [dict(zip(group.scored, row, strict=True)) for row in ratios_SW.tolist()]
     scores = profiles.scores(ratios_SW, method).tolist()
     return dict(zip(times, ratios, strict=True)), dict(zip(times, scores, strict=True))
-
-
-def _relative_costs(group: Group, times: Times, reference: str, by: Measure) -> dict[str, float]:
-    """Follow the official tool, in which a miss costs the budget and one second.
-
-    Steps and examples have no budget, so there a miss costs one more than any trial spent.
-    """
-    most = dict.fromkeys(group.scored, 0.0)
-    for trial in (trial for trial in group.trials if trial.workload in most):
-        spent = (trial.measured(point, by) for point in (trial.ran, (trial.time_s, trial.steps)))
-        most[trial.workload] = max(most[trial.workload], *spent)
-
-    def cost(results: dict[str, WorkloadTime], workload: str) -> float:
-        if workload in results and results[workload].cost < math.inf:
-            return max(results[workload].cost, 1e-9)
-        if by != "seconds":
-            return most[workload] + 1
-        # The published runs keep their self-tuning budget beside a user's external tuning.
-        published = next(iter(results.values())).trials[0].status == "published"
-        budget_s = group.version.budget_s(workload, "self") if published else None
-        return (budget_s or group.budget_s(workload)) + 1
-
-    means = {
-        name: statistics.geometric_mean(cost(results, workload) for workload in group.scored)
-        for name, results in times.items()
-    }
-    return {name: mean / means[reference] for name, mean in means.items()}

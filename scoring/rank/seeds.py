@@ -1,21 +1,18 @@
-"""A submission's tuned trials on a workload, one for each seed, and their best metric."""
+"""Repeats are seeds: which of a submission's trials on a workload make up its figures."""
 
-import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from algoray.runner.records.conditions import Standing
 from algoray.scoring.read.trial import Trial
-
-# Runs that differ in one of these options are no repeats, whatever their hyperparameters.
-_SHAPE_TRAINING = ("batch_size", "step_hint", "budget", "precision", "init_from")
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """Repeats of one setting, best first, with the mean of their best validation values.
+    """Repeats of one setting, best first, with the mean of the values that they are judged by.
 
     `deviation` is the sample standard deviation, which one trial lacks.
     """
@@ -25,51 +22,84 @@ class Seeds:
     deviation: float | None
 
 
-def shortfall(trial: Trial) -> float:
-    """Return how far a trial's best value is from its target; it is negative past the target."""
-    if trial.target is None or math.isnan(best := trial.best_value()):
-        return math.inf
-    return trial.target.value - best if trial.target.higher_is_better else best - trial.target.value
+def as_studies(trials: Sequence[Trial], cost: Callable[[Trial], float]) -> dict[Trial, str]:
+    """Return the trials that make up a time, each with the study that it counts for.
+
+    A study's best trial sets its time, so a study must not hold several tries of one setting.
+    Where all trials have one setting, each repeat becomes a study. Otherwise a setting's median
+    repeat stands for it.
+    """
+    by_study = defaultdict(list)
+    for trial in (trial for trial in trials if not trial.void_reason):
+        by_study[trial.study].append(trial)
+    timed = {trial: study for study, members in by_study.items() for trial in members}
+    if len(timed) == len(by_study) or _are_official_tries(timed):
+        return timed
+    one_setting = len({trial.setting for trial in timed}) == 1
+    if any(trial.status == "pruned" for trial in timed):
+        return timed  # Pruning rests on the rule that each of a study's draws is a try.
+    counted: dict[Trial, str] = {}
+    for study, members in by_study.items():
+        by_setting = defaultdict(list)
+        for trial in _distinct_seeds(members):
+            # By the rules, each point that a sweep draws is a try, even if it is drawn twice.
+            by_setting[trial if trial.swept and not one_setting else trial.setting].append(trial)
+        for repeats in by_setting.values():
+            if one_setting:
+                names = [study, *(f"{study}_repeat_{n}" for n in range(1, len(repeats)))]
+                counted |= dict(zip(repeats, names, strict=True))
+            else:
+                counted[sorted(repeats, key=cost)[len(repeats) // 2]] = study
+                open_ended = (t for t in repeats if t.standing is not Standing.COMPLETE)
+                counted |= {trial: study for trial in open_ended if not trial.reached}
+    return counted
 
 
-def _settings(trials: Iterable[Trial]) -> dict[Trial, str]:
-    """Return a text for each trial that is the same for repeats."""
-    points, limits = {}, {}
-    longest: dict[str, float] = defaultdict(float)
-    for trial in trials:
-        setting = trial.hyperparameters(), *map(trial.config.get, _SHAPE_TRAINING)
-        points[trial] = point = json.dumps(setting, sort_keys=True)
-        limits[trial] = float(trial.config.get("max_steps") or math.inf)
-        longest[point] = max(longest[point], limits[trial])
-    for trial, point in points.items():
-        if trial.ended_by in ("target", "diverged"):
-            limits[trial] = longest[point]  # More steps would have changed nothing.
-    return {trial: f"{point} {limits[trial]}" for trial, point in points.items()}
+def _are_official_tries(trials: dict[Trial, str]) -> bool:
+    """Say whether these are an official sweep's logs, which need not record their points."""
+    return all(trial.record is None and trial.ruleset != "self" for trial in trials)
+
+
+def _distinct_seeds(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials without those that ran a setting and seed again."""
+    firsts: dict[tuple[str, object], Trial] = {}
+    for trial in sorted(trials, key=lambda trial: trial.standing is not Standing.COMPLETE):
+        firsts.setdefault((trial.setting, trial.seed), trial)
+    kept = set(firsts.values())
+    return [trial for trial in trials if trial in kept]
+
+
+def ran_its_length(trial: Trial) -> bool:
+    """Say whether a trial's metrics stand beside the others' of its comparison.
+
+    A limit on the steps is a condition, so trials that it stopped have run equally long.
+    """
+    return trial.standing is Standing.COMPLETE or trial.hit_its_limit
 
 
 def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
-    """Return the repeats of the point with the best mean, or else the best trial of each study.
+    """Return the repeats of the setting with the best mean, or else the best trial of each study.
 
-    The second applies where studies tried different points, or pruning cut some of them short.
+    The second applies where no setting ran to its end in every study.
     """
-    gaps = {trial: gap for trial in trials if math.isfinite(gap := shortfall(trial))}
-    if not gaps:
+    whole = _distinct_seeds(list(filter(ran_its_length, trials)))
+    values = {trial: value for trial in whole if (value := trial.value()) is not None}
+    objective = next((trial.judged_by for trial in values), None)
+    if objective is None:
         return None
-    firsts: dict[tuple[str, str], Trial] = {}
-    for trial, setting in _settings(gaps).items():
-        # A seed that was run again is no further sample.
-        key = setting, str(trial.config.get("seed", trial.folder))
-        firsts.setdefault(key, trial)
-    points, studies = defaultdict(list), defaultdict(list)
-    for (point, _), trial in sorted(firsts.items(), key=lambda item: gaps[item[1]]):
-        points[point].append(trial)
+    settings, studies = defaultdict(list), defaultdict(list)
+    for trial in sorted(values, key=lambda trial: objective.badness(values[trial])):
+        settings[trial.setting].append(trial)
         studies[trial.study].append(trial)
-    repeats = max(map(len, points.values()))
+
+    def mean(members: list[Trial]) -> float:
+        return statistics.fmean(values[trial] for trial in members)
+
+    repeats = max(map(len, settings.values()))
     if repeats >= len(studies) and not any(trial.status == "pruned" for trial in trials):
-        whole = (members for members in points.values() if len(members) == repeats)
-        chosen = min(whole, key=lambda members: sum(gaps[trial] for trial in members))
+        best_tried = (members for members in settings.values() if len(members) == repeats)
+        chosen = min(best_tried, key=lambda members: objective.badness(mean(members)))
     else:
         chosen = [members[0] for members in studies.values()]
-    values = [trial.best_value() for trial in chosen]
-    deviation = statistics.stdev(values) if len(values) > 1 else None
-    return Seeds(tuple(chosen), statistics.fmean(values), deviation)
+    deviation = statistics.stdev(values[t] for t in chosen) if len(chosen) > 1 else None
+    return Seeds(tuple(chosen), mean(chosen), deviation) if math.isfinite(mean(chosen)) else None

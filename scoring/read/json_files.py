@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.options.user_files import decode
-from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.errors import UnreadableError
 
 
 def read_object(path: Path | str) -> dict[str, Any]:

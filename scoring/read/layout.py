@@ -9,12 +9,16 @@ from pathlib import Path
 
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
-from algoray.scoring.versions import TARGETS
+from algoray.scoring.versions import target_of
 
 REPORT_NAME = "report.html"
 EVALUATIONS = "eval_measurements.csv"
 EVERYTHING = "measurements.csv"
-RECORDS = ("result.json", "config.json", "hparams.json", ".status.json", "sweep.json", EVALUATIONS)
+FLAGS = "flags_0.json"
+RECORDS = (
+    *("result.json", "config.json", "hparams.json", ".status.json", "sweep.json"),
+    *(FLAGS, EVALUATIONS),
+)
 _SWEEP = ".sweep/sweep.json"
 _TRIAL = re.compile(r"trial_\d", re.IGNORECASE)
 _WORKLOAD = re.compile(r"(.+?)(?:_(jax|pytorch))?")
@@ -127,7 +131,7 @@ def _is_swept(folder: Path) -> bool:
 
 def _is_workload(folder: Path) -> bool:
     workload, framework = _split(folder.name)
-    named = bool(framework) or workload in TARGETS
+    named = bool(framework) or target_of(workload) is not None
     return named and (
         any(_TRIAL.match(child.name) for child in _subfolders(folder)) or _is_swept(folder)
     )

@@ -2,199 +2,255 @@
 
 import math
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from algoray.runner.checkpoint.checkpoints import saved_progress
+from algoray.runner.progress import Progress
+from algoray.runner.records.conditions import (
+    UNTRAINED,
+    Conditions,
+    Length,
+    Task,
+    conditions_of,
+    is_untrained,
+    standing_of,
+)
 from algoray.runner.records.liveness import STATUS, read_status
-from algoray.runner.records.result import FORMAT_VERSION, RESULT
+from algoray.runner.records.result import FORMAT_VERSION, RESULT, Result
 from algoray.runner.system.files import require_version
 from algoray.runner.system.storage import Store
-from algoray.scoring.read.csv_files import UnreadableError
+from algoray.scoring.read.csv_files import Table
+from algoray.scoring.read.errors import UnreadableError
 from algoray.scoring.read.json_files import read_object
-from algoray.scoring.read.layout import EVALUATIONS, Place, Skipped
-from algoray.scoring.read.measurements import Curve, metric_column, read_curve
-from algoray.scoring.read.trial import Conditions, Trial
-from algoray.scoring.rules import trial_time_s
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.read.layout import EVALUATIONS, FLAGS, Place, Skipped
+from algoray.scoring.read.measurements import BATCHES, Curve, Spent, curve_of, metric_column
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.versions import target_of
 
-CurveReader = Callable[[Path, str], Curve]
+_CONFIG = "config.json"
 
 
-def read_trial(
-    place: Place, skipped: list[Skipped], read: CurveReader = read_curve
-) -> Trial | None:
-    """Return the trial in a folder, or list the reason why it does not count."""
-    path = place.folder
+@dataclass
+class Opened:
+    """A trial whose records have been read, and the file of its evaluations, which has not."""
+
+    trial: Trial
+    evaluations: Path | None
+
+
+def open_trial(place: Place, skipped: list[Skipped]) -> Opened | None:
+    """Read a trial's records, or list the reason why it does not count."""
+    folder = path = place.folder
     try:
         files = {name.lower(): name for name in os.listdir(path)}  # noqa: PTH208 (thrice as fast)
-        trial = Trial(**vars(place), target=TARGETS.get(place.workload))
-        trial.has_point = "hparams.json" in files
-        table = path / files[EVALUATIONS] if EVALUATIONS in files else None
-        status = read_status(Store(path)) if STATUS in files else None
-        trial.live = status if status and status.live else None
+        status = read_status(Store(folder)) if STATUS in files else None
         if RESULT in files:
-            path = path / files[RESULT]
-            _take_result(trial, path, table, read)
-        elif (start := _start(path / files.get("config.json", ""), files)) or status:
-            path = path / "config.json"
-            _take_start(trial, start, table, read)
-        elif table is None:
-            skipped.append(Skipped(path, f"no {EVALUATIONS}"))
+            path = folder / files[RESULT]
+            trial = _of_stored_result(place, path)
+        elif (start := _start(folder, files)) or status:
+            path = folder / _CONFIG
+            trial = _of_start(place, start)
+        elif EVALUATIONS not in files:
+            skipped.append(Skipped(folder, f"no {EVALUATIONS}"))
             return None
-        elif trial.target is None:
-            raise UnreadableError(f"{place.workload!r} is not a known workload")
         else:
-            path = table
-            _take_curve(trial, read(table, trial.target.metric), trial.target)
+            trial = _of_official_runner(place, files)
     except (UnreadableError, OSError) as error:
         skipped.append(Skipped(path, str(error), suspect=True))
         return None
     except (KeyError, TypeError, ValueError) as error:
-        skipped.append(Skipped(path, f"it is not a whole record ({error!r}); restore it", True))
+        problem = " ".join(str(error).split()[:16])
+        skipped.append(Skipped(path, f"it is not a whole record ({problem}); restore it", True))
         return None
+    trial.has_point = "hparams.json" in files
+    trial.live = status if status and status.live else None
     # A command removes its status a moment after it has written the result.
     if trial.live and trial.status in ("unfinished", "failed", "pruned"):
         trial.status = "running"
-    return trial
+    return Opened(trial, folder / files[EVALUATIONS] if EVALUATIONS in files else None)
 
 
-def _take_curve(trial: Trial, curve: Curve, target: Target) -> None:
-    trial.curve, trial.oddities = curve, curve.oddities
-    trial.ran = float(curve.clock_s.max()), float(curve.steps[-1])
-    trial.spent_s = {
-        "training": trial.ran[0],
-        "evaluation": curve.eval_s,
-        "logging": curve.logging_s,
-    }
-    values = curve.values
-    reached = values >= target.value if target.higher_is_better else values <= target.value
-    if reached[row := int(reached.argmax())]:
-        trial.time_s, trial.steps = float(curve.clock_s[row]), float(curve.steps[row])
-        trial.evaluations = row + 1
-        # Losing digits lowers a number. Our own trials have other records that say more.
-        unsure = curve.table.unended == metric_column(target.metric) and row == len(values) - 1
-        if unsure and not target.higher_is_better and not trial.status:
-            trial.oddities += (
-                f"line {curve.table.lines[-1]} has no line end, so the {values[row]:g} that meets "
-                "the target may be cut short; if it is whole, end the line",
-            )
-        if row:
-            trial.before = float(curve.clock_s[row - 1]), float(curve.steps[row - 1])
+def _of_official_runner(place: Place, files: dict[str, str]) -> Trial:
+    if (target := target_of(place.workload)) is None:
+        raise UnreadableError(f"{place.workload!r} is not a known workload")
+    flags = _readable(place.folder / files[FLAGS]) if FLAGS in files else {}
+    max_steps = flags.get("max_global_steps")
+    length = Length(max_steps=max_steps if type(max_steps) is int else None)
+    return Trial(**vars(place), conditions=Conditions(Task(place.workload, target), length))
 
 
-def _take_settings(trial: Trial, record: dict[str, Any]) -> None:
-    """Take what a result and the record of a start have in common."""
-    config = trial.config = dict(record.get("config") or {})
-    trial.ruleset = config["ruleset"] if config.get("ruleset") in ("external", "self") else None
-    trial.budget_s = float(record.get("budget_s") or 0) or None
-    trial.batch_size = int(record.get("batch_size") or config.get("batch_size") or 0) or None
-    trial.departures = tuple(map(str, record.get("departures") or ()))
-    changes = ["tiny"] * (config.get("size") == "tiny")
-    changes += ["synthetic"] * bool(config.get("synthetic"))
-    known = trial.target
-    if given := record.get("target"):
-        metric = str(given["metric"]).removeprefix("validation/")
-        trial.target = Target(metric, float(given["value"]), bool(given["higher_is_better"]))
-        # The ImageNet targets are one minus an error rate, which can move the last bit.
-        if known and known.metric == metric and math.isclose(known.value, trial.target.value):
-            trial.target = known
-    elif changes or config.get("target") is not None:
-        trial.target = None
-    trial.stand_in = ", ".join(changes or ["own target"] * bool(known and trial.target != known))
-    if config:
-        trial.conditions = _conditions(record, config, trial.departures)
-
-
-def _counted(devices: Iterable[object]) -> str:
-    return ", ".join(f"{n} x {name}" for name, n in sorted(Counter(map(str, devices)).items()))
-
-
-def _conditions(
-    record: dict[str, Any], config: dict[str, Any], departures: tuple[str, ...]
-) -> Conditions:
-    hardware = dict(record.get("hardware") or {})
-    names = hardware.get("devices") or ()
-    devices = _counted(names)
-    if (nodes := int(hardware.get("nodes") or 1)) > 1:
-        devices += f" on {nodes} nodes"
-    if earlier := hardware.get("earlier_devices"):
-        devices += f" after {' and '.join(map(_counted, earlier))}"
-    code = str(record.get("submission_sha256") or "")
-    version, asked = int(record.get("format_version") or 1), config.get("time_scale")
-    return Conditions(
-        clock="benchmark" if asked or record.get("time_scale") else "raw",
-        time_scale=float(record.get("time_scale") or 0) or None,
-        scale_by_hand=asked not in (None, "auto"),
-        devices=devices,
-        # Nodes with the same GPUs often differ in their processors, which matter little there.
-        processor=str(hardware.get("processor") or "") if set(names) == {"cpu"} else "",
-        shared_card=any(departure.startswith("shared_gpu:") for departure in departures),
-        faults=str(config.get("official_faults") or ("fix" if version == 1 else "keep")),
-        code=code,
-        # Without digests, hashes compare only within one version of the format.
-        digests=tuple(dict(record.get("submission_digests") or {f":{version}": code}).items()),
-        record_version=version,
-    )
-
-
-def _start(path: Path, files: dict[str, str]) -> dict[str, Any]:
-    """Return our record of a trial's start; nothing if the file is somebody else's."""
+def _readable(path: Path) -> dict[str, Any]:
     try:
-        content = read_object(path) if "config.json" in files else {}
+        return read_object(path)
     except UnreadableError:
         return {}
+
+
+def _start(folder: Path, files: dict[str, str]) -> dict[str, Any]:
+    """Return our record of a trial's start; nothing if the file is somebody else's."""
+    content = _readable(folder / files[_CONFIG]) if _CONFIG in files else {}
     config = inner if isinstance(inner := content.get("config"), dict) else content
     ours = "format_version" in content or {"ruleset", "workload"} & config.keys()
     return content | {"config": config} if ours else {}
 
 
-def _take_start(trial: Trial, start: dict[str, Any], table: Path | None, read: CurveReader) -> None:
-    trial.status = "unfinished"
-    _take_settings(trial, start)
-    if table and trial.target:
-        try:
-            _take_curve(trial, read(table, trial.target.metric), trial.target)
-        except UnreadableError:
-            return  # It may be in the middle of being written.
-        trial.oddities = ()
+def _as_result(place: Place, content: dict[str, Any]) -> Result:
+    """Return a record as a result; what scoring can do without may be missing from it."""
+    unknown = {"ended_by": "", "target": {}, "budget_s": 0.0, "config": {}, "versions": {}}
+    known = {name: value for name, value in content.items() if value is not None}
+    # The folder's names count, since users rename and move folders.
+    names = {"workload": place.workload, "framework": place.framework, "folder": str(place.folder)}
+    names["submission"] = place.submission
+    return Result.model_validate(unknown | {"submission_sha256": ""} | known | names)
 
 
-def _take_result(trial: Trial, path: Path, table: Path | None, read: CurveReader) -> None:
-    record = read_object(path)
-    if "format_version" not in record:
+def _of_stored_result(place: Place, path: Path) -> Trial:
+    content = read_object(path)
+    if "format_version" not in content:
         raise UnreadableError("it has no format_version, so it is not algoray's; move it away")
-    require_version(record["format_version"], FORMAT_VERSION, path)
-    trial.status, trial.ended_by = str(record["status"]), str(record.get("ended_by") or "")
-    _take_settings(trial, record)
-    hit_s, hit_steps = record.get("time_to_target_s"), record.get("steps_to_target")
-    stated_s = trial_time_s(None if hit_s is None else float(hit_s))
-    clock_s, wait_s, eval_s, logging_s = (
-        float(record.get(f"{part}_s") or 0)
-        for part in ("submission_time", "data_wait", "eval_time", "logging_time")
+    require_version(content["format_version"], FORMAT_VERSION, path)
+    return of_result(place, _as_result(place, content))
+
+
+def _of_start(place: Place, start: dict[str, Any]) -> Trial:
+    content = start | {"status": "failed"}
+    if not start.get("conditions"):
+        # Older starts do not say what data was opened, but their checkpoints do.
+        content["departures"] = _saved_progress(place.folder).departures
+    trial = of_result(place, _as_result(place, content))
+    trial.status = "unfinished"
+    trial.opened = bool(start.get("conditions") or content["departures"])
+    return trial
+
+
+def _saved_progress(folder: Path) -> Progress:
+    return saved_progress(Store(folder))
+
+
+def of_result(place: Place, result: Result) -> Trial:
+    """Return the trial of one of our results, as yet without its evaluations."""
+    conditions = getattr(result, "conditions", None) or conditions_of(vars(result))
+    task, own = conditions.task, target_of(place.workload)
+    target = task.target
+    if target is None:
+        as_defined = (task.size, task.data, result.config.get("target")) == ("full", "own", None)
+        target = own if as_defined else None
+    elif own and own.metric == target.metric and math.isclose(own.value, target.value):
+        target = own  # The ImageNet targets are one minus an error rate, which can move a bit.
+    task = replace(task, workload=place.workload, target=target)
+    return Trial(
+        **vars(place),
+        conditions=replace(conditions, task=task),
+        status=result.status,
+        record=result,
+        opened=result.status not in ("failed", "pruned") or bool(result.steps or result.metrics),
+        batch_size=result.batch_size or result.config.get("batch_size"),
+        budget_s=result.budget_s or None,
     )
-    if table and trial.target:
+
+
+def complete(trial: Trial, table: Table | UnreadableError | None) -> None:
+    """Give a trial its evaluations and its standing; an official one must have evaluations."""
+    flaw = table if isinstance(table, UnreadableError) else None
+    if isinstance(table, Table) and trial.target:
         try:
-            _take_curve(trial, read(table, trial.target.metric), trial.target)
+            per_step = _batches_per_step(trial, table)
+            _take_curve(trial, curve_of(table, trial.target.metric, per_step))
         except UnreadableError as error:
-            if stated_s < math.inf:
-                trial.oddities = (f"its time is from result.json, not {table.name}, as {error}",)
-    if stated_s == math.inf and trial.status in ("pruned", "diverged"):
+            flaw = error
+    if trial.record is None and flaw:
+        raise flaw
+    if trial.record and trial.status in ("unfinished", "running") and not trial.ended_by:
+        trial.oddities = ()  # The file may be in the middle of being written.
+    elif trial.record:
+        _take_result(trial, trial.record, flaw)
+    _take_standing(trial)
+
+
+def _batches_per_step(trial: Trial, table: Table) -> float:
+    """Return the batches in a step of a trial whose rows do not count them; NaN if unknown."""
+    result = trial.record
+    if result is None or (BATCHES in table.columns and table.filled(BATCHES).all()):
+        return 1.0
+    # Our own step draws one batch. Only a submission of the user's has a digest for each file.
+    digests, named = result.submission_digests, result.config.get("submission") or ""
+    has_files = bool(digests) and not {"", ":optimizer"} & digests.keys()
+    if not (has_files or (not digests and ("/" in named or named.endswith(".py")))):
+        return 1.0
+    saved = _saved_progress(trial.folder)
+    if not saved.step:
+        trial.draws_assumed = True
+        return 1.0
+    if saved.batches_drawn == saved.step or saved.step == result.steps_to_target:
+        return saved.batches_drawn / saved.step
+    return math.nan
+
+
+def _take_curve(trial: Trial, curve: Curve) -> None:
+    target, values = trial.target, curve.values
+    assert target, "a curve is of the target's metric"
+    trial.curve, trial.oddities = curve, curve.oddities
+    trial.ran = curve.spent(int(curve.clock_s.argmax()))
+    trial.spent_s = {
+        "training": trial.ran.seconds,
+        "evaluation": curve.eval_s,
+        "logging": curve.logging_s,
+    }
+    reached = values >= target.value if target.higher_is_better else values <= target.value
+    if not reached[row := int(reached.argmax())]:
+        return
+    trial.hit, trial.evaluations = curve.spent(row), row + 1
+    if row:
+        trial.before = curve.spent(row - 1)
+    # Losing digits lowers a number. Our own trials have other records that say more.
+    unsure = curve.table.unended == metric_column(target.metric) and row == len(values) - 1
+    if unsure and not target.higher_is_better and trial.record is None:
+        trial.oddities += (
+            f"line {curve.table.lines[-1]} has no line end, so the {values[row]:g} that meets "
+            "the target may be cut short; if it is whole, end the line",
+        )
+
+
+def _take_result(trial: Trial, result: Result, flaw: UnreadableError | None) -> None:
+    stated_s = math.inf if result.time_to_target_s is None else result.time_to_target_s
+    if stated_s == math.inf and result.status in ("pruned", "diverged"):
         # Such a row was lost to a restart, or comes with a loss that is not a number.
-        trial.time_s, trial.steps, trial.evaluations = math.inf, math.nan, math.inf
-    elif trial.curve is None:
-        trial.time_s, trial.steps = stated_s, math.nan if hit_steps is None else float(hit_steps)
-    elif not math.isclose(trial.time_s, stated_s, rel_tol=1e-6) and trial.status != "failed":
+        trial.hit, trial.evaluations = None, math.inf
+    elif trial.curve is None and stated_s < math.inf:
+        steps = result.steps_to_target or math.nan
+        examples = getattr(result, "examples_to_target", None)
+        batches = examples / trial.batch_size if examples and trial.batch_size else steps
+        trial.hit, trial.draws_assumed = Spent(stated_s, steps, batches), not examples
+        if flaw:
+            trial.oddities = (f"its time is from result.json, not {EVALUATIONS}, as {flaw}",)
+    elif not math.isclose(trial.time_s, stated_s, rel_tol=1e-6) and result.status != "failed":
         trial.oddities += (
             f"result.json gives a time of {stated_s:g} s and the measurements "
             f"{trial.time_s:g} s, which is the one used",
         )
-    trial.ran = clock_s, float(record.get("steps") or trial.ran[1])
-    raw_s = float(record.get("raw_submission_time_s") or clock_s)
+    steps = result.steps or trial.ran.steps
+    per_step = trial.ran.batches / trial.ran.steps if trial.ran.steps else 1.0
+    trial.ran = Spent(result.submission_time_s, float(steps), steps * per_step)
+    raw_s = result.raw_submission_time_s or result.submission_time_s
     trial.spent_s = {
-        "training": max(raw_s - wait_s, 0.0),
-        "waiting for data": wait_s,
-        "evaluation": eval_s,
-        "logging": logging_s,
+        "training": max(raw_s - result.data_wait_s, 0.0),
+        "waiting for data": result.data_wait_s,
+        "evaluation": result.eval_time_s,
+        "logging": result.logging_time_s,
     }
+
+
+def _take_standing(trial: Trial) -> None:
+    length, ended_by = trial.conditions.length, trial.ended_by
+    if not ended_by and not trial.hit and length.max_steps and trial.status in ("", "missed"):
+        # The official runner's logs do not say why they end.
+        ended_by = "max_steps"
+    batches = trial.hit.batches if trial.hit else None
+    evaluates = trial.config.get("eval_splits") != "none"
+    trial.standing, trial.void_reason = standing_of(
+        trial.status, ended_by, length, batches, evaluates
+    )
+    if is_untrained(batches):
+        trial.hit, trial.evaluations, trial.void_reason = None, math.inf, UNTRAINED

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.show import tables
-from algoray.scoring.show.wording import spell_cost, spell_result, spell_seeds
+from algoray.scoring.show.spelling import spell_cost, spell_result
 
 
 def print_scoreboard(board: Scoreboard) -> None:
@@ -19,27 +19,37 @@ def print_scoreboard(board: Scoreboard) -> None:
         console.width = 200
     rows = tables.in_order(board)
 
-    def show(columns: dict[str, list[str]], shown: Sequence[Standing]) -> None:
+    def show(columns: dict[str, list[str]], shown: Sequence[Entrant]) -> None:
         for table in _pages([row.name for row in shown], columns, console.width):
             console.print(table)
 
-    def each(cell: Callable[[Standing, str], str]) -> dict[str, list[str]]:
+    def each(cell: Callable[[Entrant, str], str]) -> dict[str, list[str]]:
         return {name: [cell(row, name) for row in rows] for name in board.workloads}
 
-    console.print(f"{board.title}, by {board.by} and the {board.method} method", style="bold")
+    how: str = "the sweep's objective" if board.objective_ranks else board.by
+    if not board.group.development:
+        how += f" and the {board.method} method"
+    console.print(f"{board.title}, by {how}", style="bold")
     what = "Time to target, with the steps in brackets"
     what = what if board.by == "seconds" else f"{board.by.capitalize()} to target"
     console.print(" ".join([f"{what}.", *tables.marks_legend(board)]), soft_wrap=True)
     show(each(lambda row, name: _result(board, row, name)), rows)
-    if board.reached:
+    if tables.shows_scores(board):
         console.print(f"Lower bounds: the {board.by} at the evaluation before the target was seen.")
         show(each(lambda row, name: _lower_bound(board, row, name)), rows)
     if workloads := board.compared_by_metric:
-        own = [row for row in rows if "published" not in row.marks]
+        own = [row for row in rows if not row.published]
         console.print(tables.metric_legend(board), soft_wrap=True)
         titles = {name: f"{name}: {tables.metric_name(board, name)}" for name in workloads}
-        show({title: [_metric(row, name) for row in own] for name, title in titles.items()}, own)
-    console.print(_ranking(board, rows))
+        show(
+            {
+                title: [tables.metric_cell(row, name) for row in own]
+                for name, title in titles.items()
+            },
+            own,
+        )
+    if columns := tables.ranking_columns(board, rows):
+        console.print(_ranking(board, rows, columns))
     for reason, paths in board.group.skipped_by_reason().items():
         console.print(f"Skipped ({reason}):", style="dim", soft_wrap=True)
         lines = [*paths[:5], *[f"and {len(paths) - 5} more; --json lists all"] * (len(paths) > 5)]
@@ -51,7 +61,7 @@ def print_scoreboard(board: Scoreboard) -> None:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def _result(board: Scoreboard, row: Standing, workload: str) -> str:
+def _result(board: Scoreboard, row: Entrant, workload: str) -> str:
     result = row.results.get(workload)
     text = spell_result(result, board.by)
     if result and result.steps is not None and board.by == "seconds":
@@ -59,14 +69,9 @@ def _result(board: Scoreboard, row: Standing, workload: str) -> str:
     return text + tables.cell_marks(row, workload)
 
 
-def _lower_bound(board: Scoreboard, row: Standing, workload: str) -> str:
+def _lower_bound(board: Scoreboard, row: Entrant, workload: str) -> str:
     result = row.results.get(workload)
     return spell_cost(result.lower, board.by) if result and result.median else ""
-
-
-def _metric(row: Standing, workload: str) -> str:
-    seeds = row.seeds.get(workload)
-    return spell_seeds(seeds) + (f" ({len(seeds.trials)})" if seeds else "")
 
 
 def _table(names: list[str], rows: list[list[str]]) -> Table:
@@ -80,21 +85,16 @@ def _table(names: list[str], rows: list[list[str]]) -> Table:
     return table
 
 
-def _ranking(board: Scoreboard, standings: Sequence[Standing]) -> Table:
-    ranked = [f"rank by {by}" for by in board.ranks] if len(board.ranks) > 1 else ["rank"]
-    rows = [
-        [
-            *(str(ranks.get(row.name, "none")) for ranks in board.ranks.values()),
-            row.name,
-            f"{row.score:.4f}",
-            "{:.4f} to {:.4f}".format(*row.interval) if row.interval else "none",
-            *([f"{1 / row.relative_time:.3f}x"] if row.relative_time else []),
-            ", ".join(row.marks),
+def _ranking(board: Scoreboard, rows: Sequence[Entrant], figures: dict[str, list[str]]) -> Table:
+    columns = {title: cells for title, cells in figures.items() if title.startswith("rank")}
+    columns["submission"] = [row.name for row in rows]
+    columns |= figures
+    if tables.shows_scores(board) and any(row.interval for row in rows):
+        columns["95% interval"] = [
+            "{:.4f} to {:.4f}".format(*row.interval) if row.interval else "none" for row in rows
         ]
-        for row in standings
-    ]
-    names = [*ranked, "submission", "score", "95% interval"]
-    return _table([*names, *["speedup"] * bool(board.reference), ""], rows)
+    columns[""] = [", ".join(row.mark_names) for row in rows]
+    return _table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
 
 def _pages(names: list[str], columns: dict[str, list[str]], width: int) -> list[Table]:

@@ -12,10 +12,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
-from algoray.scoring.read.csv_files import RUNNER_COLUMN, Floats, UnreadableError, read_table
+from algoray.scoring.objective import Objective
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
+from algoray.scoring.read.csv_files import (
+    RUNNER_COLUMN,
+    Floats,
+    UnreadableError,
+    column_name,
+    read_table,
+)
 from algoray.scoring.read.layout import EVERYTHING
-from algoray.scoring.read.measurements import metric_column
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import figure_style as style
 from algoray.scoring.show.figure_style import INK, MUTED, Pen
@@ -42,11 +48,11 @@ class _Lines:
     hit: tuple[float, float] | None = None
 
 
-def _shown(row: Standing, workload: str) -> tuple[Trial | None, Sequence[Trial]]:
+def _shown(row: Entrant, workload: str) -> tuple[Trial | None, Sequence[Trial]]:
     """Return the trial that set the time or else the median seed, and the trials of the band."""
     seeds = row.seeds[workload].trials if workload in row.seeds else ()
     result = row.results.get(workload)
-    if result and result.median and result.median.curve:
+    if result and result.median and result.median.curve and not result.median.objective:
         return result.median, seeds if result.median in seeds else result.winners
     return seeds[len(seeds) // 2] if seeds else None, seeds
 
@@ -62,22 +68,32 @@ def _series(x: Floats, y: Floats) -> _Series | None:
 def _metric(trial: Trial, by: Measure) -> _Series | None:
     if (curve := trial.curve) is None:
         return None
-    x = curve.clock_s if by == "seconds" else curve.steps * trial.measured((0.0, 1.0), by)
-    return _series(x, curve.values)
+    examples = curve.batches * (trial.batch_size or math.nan)
+    x = {"seconds": curve.clock_s, "steps": curve.steps, "examples": examples}[by]
+    return _series(x, curve.column(trial.objective.column) if trial.objective else curve.values)
+
+
+def _shows_target(trial: Trial) -> bool:
+    """Say whether the trial's curve is of its target's metric."""
+    objective, target = trial.objective, trial.target
+    return bool(target and (not objective or objective.column == f"validation/{target.metric}"))
 
 
 def _metric_lines(board: Scoreboard, workload: str, by: Measure) -> list[_Lines]:
     pens, found = style.pens(board), []
     for row in board.own:
         main, seeds = _shown(row, workload)
+        if main is None and workload in row.results:
+            # While no trial has ended, the one that has got furthest shows how things stand.
+            main = max(row.results[workload].trials, key=lambda trial: trial.ran)
         if main is None or main.curve is None or (line := _metric(main, by)) is None:
             continue
         others = [t for t in row.results[workload].trials if t is not main and t not in seeds]
         others = others[:: len(others) // _MOST_FAINT + 1] if len(board.own) <= 2 else []
         hit = None
-        if main.reached:
+        if main.reached and _shows_target(main):
             value = float(main.curve.values[int(main.evaluations) - 1])
-            hit = main.measured((main.time_s, main.steps), by), value
+            hit = main.measured(main.hit, by), value
         band, faint = ([s for t in some if (s := _metric(t, by))] for some in (seeds, others))
         found.append(_Lines(pens[row.name], line, band, faint, hit))
     return found
@@ -145,14 +161,19 @@ def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
     }
     pens = style.pens(board)
     entries = [(row.name, pens[row.name].sample(by)) for row in board.own]
-    entries += [("target", Line2D([], [], **_TARGET_LINE))]
+    if any(_shows_target(board.group.comparisons[name].trials[0]) for name in longest):
+        entries.append(("target", Line2D([], [], **_TARGET_LINE)))
     entries += [("budget", Line2D([], [], **_BUDGET_LINE))] * bool(budgets_s)
     figure, grid = _grid(len(panels), entries)
     for number, (axes, (workload, target, drawn)) in enumerate(zip(grid, panels, strict=True)):
         end = max(longest[workload], budgets_s.get(workload, 1e-3))
         unit, name = style.time_unit(end) if by == "seconds" else (1.0, "")
         _draw(axes, drawn, f"{by}-{number}", unit)
-        _show_target(axes, [lines.main[1] for lines in drawn], target)
+        mains, objective = [lines.main[1] for lines in drawn], board.group.objective(workload)
+        if objective and objective.column != f"validation/{target.metric}":
+            _show_objective(axes, mains, objective)
+        else:
+            _show_target(axes, mains, target)
         axes.set_xlim(0, 1.03 * end / unit)
         if by == "seconds":
             axes.set_xlabel(f"submission time ({name})")
@@ -164,8 +185,22 @@ def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
     return figure
 
 
+def _show_objective(axes: Axes, curves: list[Floats], objective: Objective) -> None:
+    best = min(np.concatenate(curves).tolist(), key=objective.badness)
+    _crop(axes, curves, Target(objective.column, best, objective.mode == "max"))
+    axes.set_ylabel(style.shorten(objective.column.replace("/", " ").replace("_", " ")))
+
+
 def _show_target(axes: Axes, curves: list[Floats], target: Target) -> None:
-    """Draw the target, and crop to the last stretch, which early or diverged values flatten."""
+    _crop(axes, curves, target)
+    axes.axhline(target.value, **_TARGET_LINE)
+    goal = f"{'≥' if target.higher_is_better else '≤'} {target.value:g}"
+    axes.set_title(goal, loc="right", fontsize=8, fontweight="normal", color=MUTED)
+    axes.set_ylabel(style.shorten(target.metric.replace("_", " ")))
+
+
+def _crop(axes: Axes, curves: list[Floats], target: Target) -> None:
+    """Crop to the last stretch before the target, which early or diverged values flatten."""
     sign = -1 if target.higher_is_better else 1
     gaps = sorted((sign * (values - target.value) for values in curves), key=np.min)
     nearest = gaps[: len(gaps) * 2 // 3 + 1]
@@ -177,15 +212,11 @@ def _show_target(axes: Axes, curves: list[Floats], target: Target) -> None:
         worst = min(worst, best + 1.4 * (max(typical, float(nearest[-1].min())) - best))
     if best < 0.5 * (worst - best):  # A target that is far off would flatten the curves too.
         best, worst = min(best, 0.0), max(worst, 0.0)
-    axes.axhline(target.value, **_TARGET_LINE)
     if worst > best:
         margin = 0.1 * (worst - best)
         low, high = sorted(target.value + sign * gap for gap in (best - margin, worst + margin))
         axes.set_ylim(max(low, 0.0) if min(map(np.min, curves)) >= 0 else low, high)
-    goal = f"{'≥' if target.higher_is_better else '≤'} {target.value:g}"
-    axes.set_title(goal, loc="right", fontsize=8, fontweight="normal", color=MUTED)
     axes.yaxis.set_major_locator(MaxNLocator(5))
-    axes.set_ylabel(style.shorten(target.metric.replace("_", " ")))
 
 
 def _logged(trial: Trial) -> dict[str, _Series]:
@@ -194,7 +225,7 @@ def _logged(trial: Trial) -> dict[str, _Series]:
         columns = read_table(trial.folder / EVERYTHING).columns
     except UnreadableError:
         return {}
-    plotted = metric_column(trial.target.metric) if trial.target else ""
+    plotted = column_name(trial.judged_by.column) if trial.judged_by else ""
     return {
         name: series
         for name, values in columns.items()

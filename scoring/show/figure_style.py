@@ -86,9 +86,9 @@ class Pen:
 
 def pens(board: Scoreboard) -> dict[str, Pen]:
     """Return a pen per submission; published ones are grey, so that the user's own stand out."""
-    own = [row.name for row in board.standings if "published" not in row.marks]
+    own = [row.name for row in board.entrants if not row.published]
     chosen = {}
-    for index, row in enumerate(board.standings):
+    for index, row in enumerate(board.entrants):
         if row.name in own:
             lap, colour = divmod(own.index(row.name), len(COLOURS))
             width = 1.4 if len(own) > 4 else 2.0

@@ -30,22 +30,22 @@ def profile_figure(board: Scoreboard) -> Figure:
     count = len(board.group.scored)
     # Profiles run along the same few levels; a slight offset keeps one from hiding the others.
     spread = min(0.6 / count, 0.005 * len(pens))
-    for index, row in enumerate(board.standings):
+    for index, row in enumerate(board.entrants):
         ratios = np.sort([ratio for ratio in row.ratios.values() if ratio <= MAX_RATIO])
         taus = np.array([1.0, *ratios, MAX_RATIO])
         shares = np.searchsorted(ratios, taus, side="right") / count
         offset = spread * ((len(pens) - 1) / 2 - index) / len(pens)
-        offset *= "published" not in row.marks and len(own) > 1
+        offset *= not row.published and len(own) > 1
         pen = pens[row.name]
         axes.step(taus, shares + offset, where="post", gid=f"{pen.key}-profile", **pen.line())
     axes.set_xlabel(f"τ: {board.by} to target over the best submission's")
     axes.set_ylabel("workloads reached within τ")
     if count <= 12:
         axes.set_yticks(np.arange(count + 1) / count, [f"{k}/{count}" for k in range(count + 1)])
-    most = max(sum(r <= MAX_RATIO for r in row.ratios.values()) for row in board.standings)
+    most = max(sum(r <= MAX_RATIO for r in row.ratios.values()) for row in board.entrants)
     axes.set(xlim=(0.99, MAX_RATIO), ylim=(-0.045, min((most + 1) / count, 1) + 0.045))
     entries = [(row.name, pens[row.name].sample("profile")) for row in own]
-    others = [row for row in board.standings if "published" in row.marks]
+    others = [row for row in board.entrants if row.published]
     entries += [
         ("published submissions", Line2D([], [], **pens[row.name].line())) for row in others[:1]
     ]

@@ -6,48 +6,63 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from algoray.runner.records.conditions import Standing
 from algoray.runner.wording import counted
-from algoray.scoring.rank.caveats import some
 from algoray.scoring.rank.group import Group
+from algoray.scoring.rank.scoreboard import Scoreboard
 from algoray.scoring.read.csv_files import CLOCKS, read_table
-from algoray.scoring.read.layout import EVALUATIONS, EVERYTHING
-from algoray.scoring.read.trial import PENDING, Trial
-from algoray.scoring.show.tables import csv_text
+from algoray.scoring.read.layout import EVALUATIONS, EVERYTHING, printable
+from algoray.scoring.read.trial import Trial
+from algoray.scoring.show.tables import csv_text, markdown_text
 from algoray.scoring.versions import TRIALS_PER_STUDY
+from algoray.scoring.wording import some
 
+NOTES = "NOTES.md"
 COPIED = (EVERYTHING, "hparams.json", "flags_0.json", "meta_data_0.json")
 
 
-def by_submission(group: Group) -> dict[str, list[Trial]]:
-    """Return the trials to hand in, under a folder name for each submission."""
-    members = defaultdict(list)
+def by_submission(board: Scoreboard) -> dict[str, dict[Trial, str]]:
+    """Return the trials to hand in, each with its study, under a folder name for each submission.
+
+    They are those that make up the scored times, so the official scorer finds the same ones.
+    """
+    members: dict[str, dict[Trial, str]] = defaultdict(dict)
     # Any other workload fails the strict count, and a variant changes the official scores.
-    scored = {*group.scored, *group.held_out}
-    for trial in group.trials:
-        folder = trial.name.partition("/")[0]
-        # Timestamped folders are merged by the official scorer itself.
-        if trial.submission.startswith(folder) and (group.development or trial.workload in scored):
-            labels = re.findall(r"\w+", trial.submission.removeprefix(folder))
-            members["_".join([folder, *labels])].append(trial)
+    scored = (*board.group.scored, *board.group.held_out)
+    for row in board.entrants:
+        for result in (row.results[name] for name in scored if name in row.results):
+            for trial, study in result.counted.items():
+                folder = trial.name.partition("/")[0]
+                # Timestamped folders are merged by the official scorer itself.
+                if row.name.startswith(folder):
+                    labels = re.findall(r"\w+", row.name.removeprefix(folder))
+                    members["_".join([folder, *labels])][trial] = study
     return members
 
 
 def is_whole(trial: Trial) -> bool:
-    """Say whether the official scorer would read the trial's CSV as its true outcome."""
-    return trial.curve is not None and (trial.reached or trial.status not in (*PENDING, "failed"))
+    """Say whether the trial has a log that no further attempt is about to change."""
+    return trial.curve is not None and (trial.reached or trial.standing is not Standing.UNFINISHED)
 
 
-def write_logs(trials: list[Trial], folder: Path) -> int:
+def write_logs(trials: dict[Trial, str], folder: Path) -> int:
     """Write one submission's whole trials, and return their number."""
     whole = list(filter(is_whole, trials))
     for trial in whole:
-        there = folder / trial.name.partition("/")[2].lower()
+        there = folder / "/".join([trials[trial], *trial.name.split("/")[2:]]).lower()
         there.mkdir(parents=True)
         for name in (name for name in COPIED if (trial.folder / name).is_file()):
             shutil.copyfile(trial.folder / name, there / name)
         source = next(path for path in trial.folder.iterdir() if path.name.lower() == EVALUATIONS)
         (there / EVALUATIONS).write_bytes(_plain_csv(source).encode())
     return len(whole)
+
+
+def write_notes(warnings: list[str], folder: Path) -> None:
+    """Write down what the logs cannot say of themselves, so that it travels with them."""
+    if warnings:
+        lines = ["# Notes on these results", "", *(f"- {markdown_text(w)}" for w in warnings)]
+        (folder / NOTES).write_text(printable("\n".join(lines)) + "\n", encoding="utf-8")
 
 
 def _plain_csv(path: Path) -> str:
@@ -59,10 +74,13 @@ def _plain_csv(path: Path) -> str:
     return csv_text([names, *([int(x) if x.is_integer() else x for x in row] for row in rows)])
 
 
-def still_to_do(group: Group, name: str, trials: list[Trial]) -> Iterator[str]:
+def still_to_do(group: Group, name: str, trials: dict[Trial, str]) -> Iterator[str]:
     """Yield what keeps a submission's logs from being an official entry."""
-    for states, way in (((*PENDING, "failed"), "--resume"), (("pruned",), "--resume --no-prune")):
-        if absent := [t.name for t in trials if t.status in states and not is_whole(t)]:
+    for standing, way in (
+        (Standing.UNFINISHED, "--resume"),
+        (Standing.CUT_SHORT, "--resume --no-prune"),
+    ):
+        if absent := [t.name for t in trials if t.standing is standing and not is_whole(t)]:
             yield (
                 f"{name}: left out {counted(len(absent), 'trial')} without a whole log, which must "
                 f"still be run with {way}: {some(absent, 5)}."
@@ -71,6 +89,11 @@ def still_to_do(group: Group, name: str, trials: list[Trial]) -> Iterator[str]:
         yield (
             f"{name}: the logs of {counted(len(cut), 'pruned trial')} end early, as misses. "
             f"Run them to their end with --resume --no-prune: {some(cut, 5)}."
+        )
+    if cut := [trial.name for trial in trials if trial.hit_its_limit and not trial.reached]:
+        yield (
+            f"{name}: --max-steps cut {counted(len(cut), 'trial')} short, which the official "
+            f"scorer takes for misses: {some(cut, 5)}."
         )
     if departures := sorted({departure for trial in trials for departure in trial.departures}):
         yield f"{name} departs from the rules, which its logs do not show: {'; '.join(departures)}."
@@ -82,9 +105,9 @@ def still_to_do(group: Group, name: str, trials: list[Trial]) -> Iterator[str]:
         return
     sizes: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for trial in filter(is_whole, trials):
-        sizes[trial.workload][trial.study] += 1
+        sizes[trial.workload][trials[trial]] += 1
     studies, each = group.version.studies, TRIALS_PER_STUDY[group.ruleset]
-    wanted = [*group.version.limits, *group.version.held_out]
+    wanted = [*group.version.workloads, *group.version.held_out]
     if short := [w for w in wanted if list(sizes[w].values()) != [each] * studies]:
         yield (
             f"{name}: the official scorer's strict mode needs {studies} studies of "

@@ -8,10 +8,11 @@ import numpy as np
 
 from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring.rank import profiles
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.rank.times import counted_s
 from algoray.scoring.read.trial import Trial
-from algoray.scoring.show.tables import csv_text
+from algoray.scoring.show.spelling import spell_speedup
+from algoray.scoring.show.tables import cost_cell, csv_text
 
 _SUMMARY_COLUMNS = (
     "workload",
@@ -32,16 +33,13 @@ _SUMMARY_COLUMNS = (
 def write_tables(board: Scoreboard, folder: Path) -> list[Path]:
     """Write scores, times, profiles and a summary per submission, and return the files."""
     require_writable(folder, "--out")
-    rows, workloads = board.standings, sorted(board.workloads)
+    rows, workloads = board.entrants, sorted(board.workloads)
     shares_ST = profiles.profiles(np.array([list(row.ratios.values()) for row in rows]))
     tables: dict[str, Iterable[Sequence[object]]] = {
-        "scores": [("submission", "score"), *board.scores.items()],
+        "scores": [("submission", "score"), *((r.name, r.score) for r in rows if r.ranked)],
         f"{'time' if board.by == 'seconds' else board.by}_to_targets": [
             ("submission", *workloads),
-            *(
-                (row.name, *(row.results[w].cost if w in row.results else "" for w in workloads))
-                for row in rows
-            ),
+            *((row.name, *(cost_cell(row.results.get(w)) for w in workloads)) for row in rows),
         ],
         "performance_profile_score": [
             ("submission", *profiles.TAUS_T.tolist()),
@@ -52,13 +50,15 @@ def write_tables(board: Scoreboard, folder: Path) -> list[Path]:
         tables["speedups"] = [
             ("submission", "speedup", "time_relative_to_reference"),
             *(
-                (row.name, 1 / row.relative_time, row.relative_time)
+                (row.name, row.speedup.exact or spell_speedup(row.speedup), row.speedup.official)
                 for row in rows
-                if row.relative_time
+                if row.speedup
             ),
         ]
+    if marks := [(row.name, m.workload, m.name, m.reason) for row in rows for m in row.marks]:
+        tables["marks"] = [("submission", "workload", "mark", "reason"), *marks]
     for row in rows:
-        if "published" not in row.marks:
+        if not row.published:
             tables[f"{row.name}_summary"] = _summary(board, row)
     for name, table in tables.items():
         with writing(folder / f"{name}.csv"):
@@ -74,12 +74,14 @@ def _step_time_s(trials: Iterable[Trial]) -> float:
     return float(np.median(np.concatenate(rates))) if sum(map(len, rates)) else math.nan
 
 
-def _summary(board: Scoreboard, row: Standing) -> Iterator[Sequence[object]]:
+def _summary(board: Scoreboard, row: Entrant) -> Iterator[Sequence[object]]:
     yield _SUMMARY_COLUMNS
     for workload, result in row.results.items():
+        own = board.group.comparisons[workload].own
         step_time_s = _step_time_s(result.trials)
         for trial in result.trials:
             target, curve, time_s = trial.target, trial.curve, counted_s(trial, board.method)
+            steps = trial.measured(trial.hit, "steps")
             best = best_s = math.nan
             if target and curve and not np.isnan(curve.values).all():
                 index = (np.nanargmax if target.higher_is_better else np.nanargmin)(curve.values)
@@ -94,7 +96,7 @@ def _summary(board: Scoreboard, row: Standing) -> Iterator[Sequence[object]]:
                 best_s,
                 time_s,
                 step_time_s,
-                None if trial.stand_in else board.group.version.step_hint(workload),
+                board.group.version.step_hint(workload) if own else None,
                 trial.study,
-                int(trial.steps) if math.isfinite(trial.steps + time_s) else None,
+                int(steps) if math.isfinite(steps + time_s) else None,
             )

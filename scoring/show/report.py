@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring.rank import profiles
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.read.layout import REPORT_NAME, printable
 from algoray.scoring.read.trial import Trial
-from algoray.scoring.show import curves, figure_style, figures, tables, wording
+from algoray.scoring.show import curves, figure_style, figures, spelling, tables
 from algoray.scoring.show.tuning_figures import tuning_figures
 from algoray.scoring.versions import Measure
 
@@ -55,9 +55,11 @@ def write_report(
                 f"No trial's {first} are known, so they cannot be the x axis. "
                 f"Choose from: {', '.join(by_axis)}."
             )
-        ranked = board.reached or not by_metric
+        # A profile compares submissions over workloads, and says nothing of one of either.
+        several = min(len(board.entrants), len(board.group.scored)) > 1
+        profile = figures.profile_figure(board) if several and tables.shows_scores(board) else None
         drawn = {
-            "profile": embed(figures.profile_figure(board), "performance_profiles", ranked),
+            "profile": embed(profile, "performance_profiles"),
             "curves": {
                 by: embed(figure, "curves" if by == first else f"curves_{by}", by == first)
                 for by, figure in by_axis.items()
@@ -79,6 +81,7 @@ def write_report(
         trials=sum(trial.status not in ("published", "waiting") for trial in board.group.trials),
         tuned=list(filter(_is_tuned, board.own)),
         by_metric=by_metric,
+        shows_scores=tables.shows_scores(board),
         in_order=tables.in_order(board),
         metric_legend=tables.metric_legend(board),
         marks_legend=tables.marks_legend(board),
@@ -93,7 +96,7 @@ def write_report(
     return written
 
 
-def _is_tuned(row: Standing) -> bool:
+def _is_tuned(row: Entrant) -> bool:
     return any(trial.has_point for result in row.results.values() for trial in result.trials)
 
 
@@ -103,11 +106,16 @@ def _shade(ratio: float) -> str:
 
 
 def _template(board: Scoreboard) -> jinja2.Template:
-    def winners_of(row: Standing) -> list[Trial]:
-        """Return each workload's fastest trial, or else the best seed of its best point."""
+    def winners_of(row: Entrant) -> list[Trial]:
+        """Return each workload's fastest trial, or by its metric its best point's best seed."""
         names = (w for w in board.workloads if w in row.results and w not in board.group.held_out)
-        best = ((row.results[w].best, row.seeds.get(w)) for w in names)
-        return [trial for hit, seeds in best if (trial := hit or (seeds and seeds.trials[0]))]
+        winners = []
+        for result in (row.results[name] for name in names):
+            if result.best and not result.best.objective:
+                winners.append(result.best)
+            elif result.seeds:
+                winners.append(result.seeds.trials[0])
+        return winners
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -119,14 +127,16 @@ def _template(board: Scoreboard) -> jinja2.Template:
     environment.globals |= {
         "cell_marks": tables.cell_marks,
         "metric_name": tables.metric_name,
+        "metric_cell": tables.metric_cell,
+        "spell_score": tables.spell_score,
         "winners_of": winners_of,
     }
     root = printable(board.group.root) + os.sep
     environment.filters |= {
-        "seconds": wording.spell_seconds,
-        "cost": lambda cost: wording.spell_cost(cost, board.by),
-        "result": lambda result: wording.spell_result(result, board.by),
-        "seeds": wording.spell_seeds,
+        "seconds": spelling.spell_seconds,
+        "cost": lambda cost: spelling.spell_cost(cost, board.by),
+        "result": lambda result: spelling.spell_result(result, board.by),
+        "speedup": spelling.spell_speedup,
         "whole": "{:,.0f}".format,
         "shade": _shade,
         "extract": lambda key, mapping: mapping[key],

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
+from algoray.scoring.rank.comparisons import group_by_conditions
 from algoray.scoring.read.layout import printable
-from algoray.scoring.read.measurements import metric_column
 from algoray.scoring.read.reading import Found
 from algoray.scoring.read.trial import PENDING, Trial
 
@@ -16,6 +16,7 @@ _ORDER = ("running", "unfinished", "waiting")
 
 def status_of(found: Found) -> dict[str, Any]:
     """Return what `algoray status --json` prints; times left are upper limits, in wall time."""
+    group_by_conditions(found.trials)
     paces: dict[tuple[str, str], tuple[float, float]] = {}
     for trial in found.trials:
         if pace := _wall_per_clock_s(trial):
@@ -52,21 +53,23 @@ def _budget_s(trial: Trial) -> float:
 
 def _wall_per_clock_s(trial: Trial) -> float | None:
     """Return the wall time that a second on a trial's clock takes, where it is known."""
-    if trial.conditions.time_scale:
-        return 1 / trial.conditions.time_scale
+    clock = trial.conditions.clock
+    if clock.scale:
+        return 1 / clock.scale
     if (live := trial.live) and live.budget_s > live.clock_s and not live.max_steps:
         return live.time_left_s / (live.budget_s - live.clock_s)
-    waits_unscaled = trial.status == "waiting" and trial.budget_s and not trial.conditions.clock
-    return 1.0 if trial.conditions.clock == "raw" or waits_unscaled else None
+    return 1.0 if clock.kind == "raw" and trial.budget_s else None
 
 
 def _row(trial: Trial, pace: float, usual_budget_s: float) -> dict[str, Any]:
     live = trial.live if trial.status == "running" else None
-    clock_s, step = (live.clock_s, live.step) if live else trial.ran
+    clock_s, step = (live.clock_s, live.step) if live else trial.ran[:2]
     budget_s = _budget_s(trial) or usual_budget_s
-    max_steps = live.max_steps if live else trial.config.get("max_steps")
-    metric = trial.target and metric_column(trial.target.metric)
-    value = float(trial.curve.values[-1]) if trial.curve else None
+    length, target = trial.conditions.length, trial.target
+    max_steps = live.max_steps if live else length.max_steps or length.step_hint
+    metric = trial.judged_by.column if trial.judged_by else None
+    recorded = trial.curve.recorded(metric) if trial.curve and metric else []
+    value = recorded[-1] if recorded else None
     progress, left_s = 1.0, None
     if trial.status in PENDING:
         progress = min(max(clock_s / (budget_s or math.inf), step / (max_steps or math.inf)), 1.0)
@@ -76,6 +79,9 @@ def _row(trial: Trial, pace: float, usual_budget_s: float) -> dict[str, Any]:
     return {
         "trial": trial.name,
         "state": trial.status or ("reached" if trial.reached else "logged"),
+        "standing": trial.standing.value,
+        "void_reason": trial.void_reason,
+        "comparison": trial.workload,
         "phase": live.phase if live else None,
         "host": live.host if live else None,
         "step": int(step) if math.isfinite(step) else None,
@@ -84,7 +90,7 @@ def _row(trial: Trial, pace: float, usual_budget_s: float) -> dict[str, Any]:
         "progress": progress,
         "metric": metric,
         "value": value,
-        "target": trial.target and trial.target.value,
+        "target": target.value if target and metric == f"validation/{target.metric}" else None,
         "time_to_target_s": trial.time_s if trial.reached else None,
         "time_left_s": left_s,
     }

@@ -5,12 +5,15 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from algoray.runner.errors import unknown
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank import caveats
+from algoray.scoring.rank.marks import SIGNS, explained
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
+from algoray.scoring.rank.times import WorkloadTime
 from algoray.scoring.read.layout import printable
-from algoray.scoring.show.wording import spell_result, spell_seeds
+from algoray.scoring.show.spelling import spell_result, spell_seeds, spell_speedup
 
 Format = Literal["csv", "markdown", "latex"]
 
@@ -25,6 +28,8 @@ _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
 }
 
 
@@ -53,121 +58,183 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
     return printable(text.getvalue())
 
 
-def in_order(board: Scoreboard) -> list[Standing]:
-    """Return the rows by rank, and those that share one by their first workload's best metric."""
+def in_order(board: Scoreboard) -> list[Entrant]:
+    """Return the rows by rank, and those that share one by their first workload's metric."""
     workload = next(iter(board.compared_by_metric), "")
-    target = board.group.target(workload)
-    sign = -1 if target and target.higher_is_better else 1
+    objective = board.group.objective(workload)
 
-    def place(row: Standing) -> tuple[int, float]:
-        return row.rank, sign * row.seeds[workload].mean if workload in row.seeds else math.inf
+    def place(row: Entrant) -> tuple[float, bool, float]:
+        rank = board.objective_ranks.get(row.name, math.inf) if board.objective_ranks else row.rank
+        mean = row.seeds[workload].mean if objective and workload in row.seeds else None
+        return rank, not row.ranked, objective.badness(mean) if objective else 0.0
 
-    return sorted(board.standings, key=place) if workload else board.standings
+    return sorted(board.entrants, key=place)
 
 
 def metric_name(board: Scoreboard, workload: str) -> str:
-    target = board.group.target(workload)
-    return f"best {target.metric if target else 'metric'}"
+    return str(board.group.objective(workload) or "best metric")
+
+
+def shows_scores(board: Scoreboard) -> bool:
+    """Say whether scores rank the rows; beside a sweep's objective they might name another."""
+    return board.reached and not board.objective_ranks
+
+
+def ranking_columns(board: Scoreboard, rows: Sequence[Entrant]) -> dict[str, list[str]]:
+    """Return the ranks, the scores and the speedups, as text."""
+    columns = {}
+    if ranks := board.objective_ranks:
+        columns["rank"] = [str(ranks.get(row.name, "none")) for row in rows]
+    if shows_scores(board):
+        for by, ranks in board.ranks.items():
+            title = f"rank by {by}" if len(board.ranks) > 1 else "rank"
+            columns[title] = [str(ranks.get(r.name, "none")) if r.ranked else "none" for r in rows]
+        columns["score"] = [spell_score(board, row) for row in rows]
+    if board.reference:
+        columns["speedup"] = [spell_speedup(row.speedup) for row in rows]
+    return columns
+
+
+def spell_score(board: Scoreboard, row: Entrant) -> str:
+    """Return a score with the signs of the results on which it rests."""
+    if not row.ranked:
+        return "none"
+    signs = {mark.sign for mark in row.marks if mark.workload in (None, *board.group.scored)}
+    return f"{row.score:.4f}" + "".join(f" {sign}" for sign in SIGNS if sign in signs)
 
 
 def _csv(board: Scoreboard) -> str:
-    def cells(row: Standing) -> dict[str, object]:
+    def cells(row: Entrant) -> dict[str, object]:
         low, high = row.interval or (None, None)
-        found: dict[str, object] = {"submission": row.name, "rank": row.rank, "score": row.score}
+        rank = board.objective_ranks.get(row.name) if board.objective_ranks else row.rank
+        found: dict[str, object] = {"submission": row.name, "rank": rank if row.ranked else None}
+        found["score"] = row.score if row.ranked else None
         found |= {"interval_low": low, "interval_high": high}
         for by, ranks in board.ranks.items() if len(board.ranks) > 1 else ():
-            found[f"rank_by_{by}"] = ranks.get(row.name)
-        if row.relative_time:
-            found["speedup"] = 1 / row.relative_time
+            found[f"rank_by_{by}"] = ranks.get(row.name) if row.ranked else None
+        if row.speedup:
+            found["speedup"] = row.speedup.exact or spell_speedup(row.speedup)
         for name in board.workloads:
             result, seeds = row.results.get(name), row.seeds.get(name)
-            found[f"{name} {board.by}"] = result.cost if result and not result.pending else None
+            found[f"{name} {board.by}"] = cost_cell(result)
             found[f"{name} lower bound"] = result.lower if result and result.median else None
             found[f"{name} {metric_name(board, name)}"] = seeds and seeds.mean
             found[f"{name} std"] = seeds and seeds.deviation
             found[f"{name} seeds"] = seeds and len(seeds.trials)
-        return found | {"marks": "; ".join(row.marks), "unsound": "; ".join(row.unsound)}
+        found["marks"] = "; ".join(row.mark_names)
+        found["unsound"] = "; ".join(row.marked("unsound"))
+        return found | {"reasons": " ".join(explained({row.name: row.marks}))}
 
     rows = [cells(row) for row in in_order(board)]
     return csv_text([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
-def _cells(board: Scoreboard) -> tuple[list[list[str]], list[str]]:
-    """Return the header and rows of a table for reading, and the sentences that explain it."""
+def cost_cell(result: WorkloadTime | None) -> float | str | None:
+    """Return a cost for a CSV file: a number only where it is exact, and infinity for a miss."""
+    if result is None or result.void:
+        return None
+    if result.least is None:
+        return result.cost
+    if result.median:
+        return f"<= {result.cost}"
+    return f"> {result.least}" if result.least else None
+
+
+class _Text(NamedTuple):
+    """A table for reading: what explains it, and what must be printed with it."""
+
+    header: list[str]
+    rows: list[list[str]]
+    legend: list[str]
+    footnotes: list[str]
+
+
+def _text(board: Scoreboard) -> _Text:
     rows = in_order(board)
-    columns = {"submission": [row.name for row in rows]}
+    columns = {"submission": [row.name for row in rows], **ranking_columns(board, rows)}
     legend = []
     if board.reached:
-        for by, ranks in board.ranks.items():
-            title = f"rank by {by}" if len(board.ranks) > 1 else "rank"
-            columns[title] = [str(ranks.get(row.name, "none")) for row in rows]
-        columns["score"] = [f"{row.score:.4f}" for row in rows]
-        if board.reference:
-            columns["speedup"] = [f"{1 / (row.relative_time or 1):.3f}" for row in rows]
         legend.append(f"{board.by.capitalize()} to target are those of the median study.")
     by_metric = board.compared_by_metric
     for name in board.workloads:
-        if board.reached:
+        if name in by_metric and board.objective_ranks:
+            columns[f"{name}: {metric_name(board, name)}"] = [metric_cell(r, name) for r in rows]
+        if board.reached or name not in by_metric:
             columns[f"{name} ({board.by})"] = [
                 spell_result(row.results.get(name), board.by) + cell_marks(row, name)
                 for row in rows
             ]
         if name in by_metric:
-            columns[f"{name}: {metric_name(board, name)}"] = [
-                spell_seeds(seeds)
-                + (f" ({len(seeds.trials)}){cell_marks(row, name)}" if seeds else "")
-                for row in rows
-                for seeds in [row.seeds.get(name)]
-            ]
+            columns[f"{name}: {metric_name(board, name)}"] = [metric_cell(r, name) for r in rows]
     if by_metric:
         legend.append(metric_legend(board))
-    legend += marks_legend(board)
-    legend += [f"{r.name} may score too low." for r in rows if "may be too low" in r.marks]
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))], legend
+    legend += map(printable, caveats.about_conditions(board.group))
+    if board.shared_departures:
+        legend.append(f"All depart from the rules: {'; '.join(board.shared_departures)}.")
+    cells = [list(row) for row in zip(*columns.values(), strict=True)]
+    return _Text(list(columns), cells, legend, [*marks_legend(board), *board.reasons])
+
+
+def metric_cell(row: Entrant, workload: str) -> str:
+    """Return the mean over seeds with their number, and the signs of its marks."""
+    seeds = row.seeds.get(workload)
+    count = f" ({len(seeds.trials)})" if seeds else ""
+    return spell_seeds(seeds) + count + cell_marks(row, workload)
 
 
 def metric_legend(board: Scoreboard) -> str:
-    """Return what the best validation values mean."""
+    """Return what the metrics' cells hold."""
     seeds = (r.seeds[w] for w in board.compared_by_metric for r in board.own if w in r.seeds)
     stopped = any(trial.ended_by == "target" for found in seeds for trial in found.trials)
-    return (
-        "Best validation values are the mean ± the standard deviation over seeds, whose number is "
-        "in brackets."
-    ) + " Some trials stopped at the target, and might have improved further." * stopped
+    legend = (
+        "Metrics are the mean ± the standard deviation over seeds, whose number is in brackets."
+    )
+    if stopped:
+        legend += " Some trials stopped at the target, and might have improved further."
+    return legend
 
 
-def cell_marks(row: Standing, workload: str) -> str:
-    """Return the signs that follow a result: ? if it is not final, ! if it is unsound."""
-    result = row.results.get(workload)
-    return " ?" * bool(result and result.unsettled) + " !" * (workload in row.unsound)
+def cell_marks(row: Entrant, workload: str) -> str:
+    """Return the signs that follow a result."""
+    signs = {mark.sign for mark in row.marks if mark.workload == workload}
+    return "".join(f" {sign}" for sign in SIGNS if sign in signs)
 
 
 def marks_legend(board: Scoreboard) -> list[str]:
     """Return what the signs that occur mean."""
-    used = "".join(cell_marks(row, name) for row in board.standings for name in row.results)
-    meanings = {"?": "a result that is not final", "!": "a published result that is unsound"}
-    return [f"{sign} marks {meaning}." for sign, meaning in meanings.items() if sign in used]
+    used = {mark.sign for row in board.entrants for mark in row.marks}
+    return [f"{sign} marks {meaning}." for sign, meaning in SIGNS.items() if sign in used]
+
+
+def markdown_text(text: str) -> str:
+    """Return users' text as one line of Markdown, in which nothing is markup."""
+    # An underscore inside a word starts no emphasis.
+    special = r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 
 
 def _markdown(board: Scoreboard) -> str:
-    def text(cell: str) -> str:
-        # An underscore inside a word starts no emphasis.
-        special = r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])"
-        return re.sub(special, r"\\\g<0>", " ".join(cell.split()))
-
-    (header, *rows), legend = _cells(board)
+    text = markdown_text
+    header, rows, legend, footnotes = _text(board)
     lines = [f"| {' | '.join(map(text, row))} |" for row in (header, *rows)]
     lines.insert(1, f"| --- |{' ---: |' * (len(header) - 1)}")
-    return "\n".join([*lines, "", text(" ".join(legend))]).rstrip() + "\n"
+    lines += ["", text(" ".join(legend)), "", *(f"- {text(note)}" for note in footnotes)]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def _latex(board: Scoreboard) -> str:
-    def line(row: list[str]) -> str:
-        cells = (" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row)
-        return " & ".join(cells) + r" \\"
+    def text(cell: str) -> str:
+        # Two hyphens would be set as a dash, and a backtick as a quote.
+        escaped = " ".join(cell.split()).translate(str.maketrans(_LATEX))
+        return escaped.replace("--", "-{}-").replace("`", "")
 
-    (header, *rows), legend = _cells(board)
+    def line(row: list[str]) -> str:
+        return " & ".join(map(text, row)) + r" \\"
+
+    header, rows, legend, footnotes = _text(board)
     comments = [f"% {' '.join(sentence.replace('±', '+/-').split())}" for sentence in legend]
     body = [r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
+    across = rf"\multicolumn{{{len(header)}}}{{p{{0.9\linewidth}}}}"
+    body += [rf"{across}{{\footnotesize {text(note)}}} \\" for note in footnotes]
     opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
     return "\n".join([*comments, opening, *body, r"\end{tabular}"]) + "\n"

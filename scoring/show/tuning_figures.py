@@ -12,9 +12,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
-from algoray.scoring.rank.scoreboard import Scoreboard, Standing
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
+from algoray.scoring.rank.seeds import ran_its_length
 from algoray.scoring.rank.times import cost
-from algoray.scoring.read.trial import PENDING, Trial
+from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import figure_style as style
 from algoray.scoring.show.figure_style import COLOURS
 from algoray.scoring.show.tables import metric_name
@@ -27,22 +28,26 @@ class _Dot:
     height: float
 
 
-def tuning_figures(board: Scoreboard, row: Standing) -> Iterator[tuple[str, Figure]]:
-    """Yield a figure of the times, and one of the best metric for each workload without a time.
+def tuning_figures(board: Scoreboard, row: Entrant) -> Iterator[tuple[str, Figure]]:
+    """Yield a figure of the times, and one of the metric for each workload that is judged by it.
 
     Each comes with what to add to its file's name.
     """
     workloads = [w for w in board.workloads if w in row.results and w not in board.group.held_out]
     by_metric = [
-        w for w in board.compared_by_metric if w in workloads and not row.results[w].median
+        w
+        for w in board.compared_by_metric
+        if w in workloads and (board.group.comparisons[w].objective or not row.results[w].median)
     ]
 
     def ended(workload: str) -> list[tuple[Trial, dict[str, Any]]]:
-        trials = (t for t in row.results[workload].trials if t.status not in ("pruned", *PENDING))
+        trials = filter(ran_its_length, row.results[workload].trials)
         return [(trial, point) for trial in trials if (point := trial.hyperparameters())]
 
     def share(trial: Trial) -> float:
         """Return the time over the budget, or steps or examples over the workload's fewest."""
+        if trial.void_reason or (trial.hit_its_limit and not trial.reached):
+            return math.nan  # It is no miss.
         spent, best = cost(trial, board.method, board.by), row.results[trial.workload].best
         if board.by == "seconds":
             return spent / (trial.budget_s or math.nan)
@@ -53,7 +58,8 @@ def tuning_figures(board: Scoreboard, row: Standing) -> Iterator[tuple[str, Figu
     if figure := _figure(board, timed, label, with_misses=True):
         yield "", figure
     for workload in by_metric:
-        dots = [_Dot(workload, point, trial.best_value()) for trial, point in ended(workload)]
+        values = ((point, trial.value()) for trial, point in ended(workload))
+        dots = [_Dot(workload, point, value) for point, value in values if value is not None]
         if figure := _figure(board, dots, metric_name(board, workload), with_misses=False):
             yield f"_{workload}", figure
 

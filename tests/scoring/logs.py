@@ -10,17 +10,17 @@ import time
 from pathlib import Path
 
 from algoray.runner.records.liveness import STATUS, Status
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.versions import target_of
 from tests.shared_files import shared
 
-DIGITS = Target("accuracy", 0.95, True)
+DIGITS = target_of("digits")
 
 
 def official_trial(root, where, time_s, *, evaluations=3, point=None, target=None, end_s=1000.0):
     """Write a trial whose last evaluation reaches the target at `time_s`, or misses for None."""
     folder = root / where
     folder.mkdir(parents=True, exist_ok=True)
-    target = target or TARGETS[folder.parent.name.removesuffix("_jax").removesuffix("_pytorch")]
+    target = target or target_of(folder.parent.name.removesuffix("_jax").removesuffix("_pytorch"))
     lines = [f"accumulated_eval_time,global_step,score,validation/{target.metric}"]
     for count in range(1, evaluations + 1):
         gap = 0.5 * (1 - count / evaluations) ** 2 + (0.02 if time_s is None else 0.0)
@@ -98,11 +98,11 @@ def begun_trial(root, where, time_s=None, *, age_s=None, **more):
     return folder
 
 
-def sweep_record(root, submission, workload, studies, trials, space=None):
+def sweep_record(root, submission, workload, studies, trials, space=None, **more):
     folder = root / submission / "study_0" / workload / ".sweep"
     folder.mkdir(parents=True, exist_ok=True)
     record = {"format_version": 1, "studies": studies, "trials": trials, "search space": space}
-    (folder / "sweep.json").write_text(json.dumps(record))
+    (folder / "sweep.json").write_text(json.dumps(record | more))
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import pytest
 
 import algoray
 from algoray.runner.errors import UsageError
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.versions import Target, target_of
 from tests.scoring.logs import official_studies, our_trial
 
 AUTO = {"config": {"time_scale": "auto"}, "record": {"time_scale": 3.0}}
@@ -16,7 +16,7 @@ def said(result):
 
 
 def pair(root, first, second, workload="digits"):
-    target = {"target": TARGETS[workload]} if workload in TARGETS else {}
+    target = {"target": target_of(workload)} if workload != "digits" else {}
     our_trial(root, f"a/study_0/{workload}_jax/trial_1", 2.0, **first | target)
     our_trial(root, f"b/study_0/{workload}_jax/trial_1", 4.0, **second | target)
 
@@ -45,7 +45,7 @@ def test_submissions_within_one_evaluation_cannot_be_told_apart(tmp_path, evalua
     ("first", "second", "cause"),
     [
         ({}, AUTO, "different clocks: benchmark seconds for b; raw seconds for a"),
-        ({}, {"record": {"hardware": GPU}}, "different hardware: 1 x cpu for a; 4 x NVIDIA H100"),
+        ({}, {"record": {"hardware": GPU}}, "1 x cpu for a; raw seconds on 4 x NVIDIA H100"),
         ({}, {"record": {"hardware": {"devices": ["cpu"], "processor": "M1"}}}, "M1 for b"),
         (
             {"record": {"hardware": GPU}},
@@ -53,7 +53,12 @@ def test_submissions_within_one_evaluation_cannot_be_told_apart(tmp_path, evalua
             "H100 after 1 x A100 for b",
         ),
         ({}, {"departures": ["shared_gpu: 0.25"]}, "a shared card for b"),
-        (AUTO, {"config": {"time_scale": 1}, "record": {"time_scale": 1}}, "of --time-scale"),
+        (AUTO, AUTO | {"record": {"time_scale": 30.0}}, "unchecked calibration of 30 for b"),
+        (
+            AUTO,
+            {"config": {"time_scale": 1}, "record": {"time_scale": 1}},
+            "--time-scale of 1 for b",
+        ),
     ],
 )
 def test_unlike_seconds_are_refused_and_their_steps_compared(tmp_path, first, second, cause):
@@ -63,7 +68,7 @@ def test_unlike_seconds_are_refused_and_their_steps_compared(tmp_path, first, se
             command(tmp_path)
     assert list(algoray.score(tmp_path, by="steps")["scores"]) == ["a", "b"]
     assert algoray.score(tmp_path, submissions=["b"])["scores"] == {"b": 1}
-    assert "Not comparable" in said(algoray.score(tmp_path, allow_mixed=True))
+    assert "not comparable" in algoray.score(tmp_path, allow_mixed=True).table("latex")
 
 
 def test_benchmark_seconds_compare_across_hardware(tmp_path):
@@ -75,11 +80,13 @@ def test_benchmark_seconds_compare_across_hardware(tmp_path):
 
 def test_mended_faults_and_other_targets_are_kept_apart(tmp_path):
     pair(tmp_path / "faults", {}, {"config": {"official_faults": "fix"}}, "fastmri")
-    with pytest.raises(UsageError, match="--official-faults fix for b"):
-        algoray.score(tmp_path / "faults", by="steps")
+    times = algoray.score(tmp_path / "faults")["times"]
+    assert times == {"a": {"fastmri": 2}, "b": {"fastmri (faults fixed)": 4}}
+    mixed = algoray.score(tmp_path / "faults", allow_mixed=True)
+    assert mixed["times"]["b"] == {"fastmri": 4} and "not comparable" in mixed.table("markdown")
     pair(tmp_path / "targets", {}, {"target": Target("accuracy", 0.5, True)})
     result = algoray.score(tmp_path / "targets")
-    assert result["workloads"] == ["digits (target 0.5)", "digits (target 0.95)"]
+    assert result["times"] == {"a": {"digits": 2}, "b": {"digits (target 0.5)": 4}}
     assert "ranked apart" in said(result)
 
 
@@ -101,16 +108,16 @@ def test_each_version_of_the_code_is_a_submission(tmp_path):
 
 def test_raw_seconds_get_no_rank_among_the_published_seconds(tmp_path):
     where, options = "a/study_0/ogbg_jax/trial_1", {"against": "leaderboard", "workloads": "ogbg"}
-    our_trial(tmp_path, where, 2.0, target=TARGETS["ogbg"])
+    our_trial(tmp_path, where, 2.0, target=target_of("ogbg"))
     result = algoray.score(tmp_path, **options)
     assert (result["by"], result["ranks"]["examples"]["a"]) == ("examples", 1)
     assert "a" not in result["ranks"]["seconds"] and "--time-scale auto" in said(result)
-    with pytest.raises(UsageError, match="ran in raw seconds"):
+    with pytest.raises(UsageError, match="did not run in benchmark seconds"):
         algoray.score(tmp_path, by="seconds", **options)
-    our_trial(tmp_path, where, 2.0, target=TARGETS["ogbg"], **AUTO)
+    our_trial(tmp_path, where, 2.0, target=target_of("ogbg"), **AUTO)
     result = algoray.score(tmp_path, **options, submissions="a,lion")
     assert result["ranks"] == {"seconds": {"a": 1, "lion": 2}, "examples": {"a": 1}}
-    assert "for want of a batch size: lion" in said(result)
+    assert "for want of a batch size or a count of the batches drawn: lion" in said(result)
 
 
 def test_unsound_published_results_are_marked(tmp_path):
@@ -128,7 +135,7 @@ def test_a_scale_given_by_hand_is_not_passed_off_as_calibrated(tmp_path):
     )
     pair(tmp_path, first, second, "ogbg")
     result = algoray.score(tmp_path, against="leaderboard", workloads="ogbg", by="examples")
-    assert "a, b ran with a --time-scale that was given by hand" in said(result)
+    assert "a, b did not run in benchmark seconds" in said(result)
     assert "a" in result["ranks"]["examples"] and "a" not in result["ranks"]["seconds"]
     alone = algoray.score(tmp_path, submissions="a")
     assert "given by hand" in said(alone) and "official pace" not in said(alone)

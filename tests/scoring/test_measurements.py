@@ -2,7 +2,6 @@ import tracemalloc
 
 import pytest
 
-from algoray.scoring.read import csv_files
 from algoray.scoring.read.csv_files import UnreadableError
 from algoray.scoring.read.measurements import read_curve
 
@@ -56,8 +55,7 @@ def test_a_note_does_not_decide_the_decimal_mark(tmp_path, note):
     assert curve.clock_s.tolist() == [12.345]
 
 
-def test_a_file_of_many_parts_has_one_decimal_mark(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_files, "_CELLS_AT_ONCE", 4)
+def test_a_file_has_one_decimal_mark(tmp_path):
     curve = read(tmp_path, "score;validation/loss\n" + "1.200;1\n" * 9 + "1.300;0,5\n1.4")
     assert curve.clock_s.tolist() == [1200] * 9 + [1300]
     assert curve.oddities == ("line 12 is cut short and was left out",)

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from algoray.scoring.rank.scoreboard import score_folder
-from algoray.scoring.versions import TARGETS, VERSIONS, Target
+from algoray.scoring.versions import VERSIONS, Target, target_of
 from benchmarks.published_figures import figures
 from tests.scoring.logs import official_studies, public
 from tests.shared_files import shared
@@ -76,13 +76,13 @@ def test_the_version_tables_hold_the_official_figures():
     assert sheet.keys() == VERSIONS.keys()
     for name, want in sheet.items():
         version = VERSIONS[name]
-        assert list(version.limits) == want["base_workloads"]
+        assert list(version.workloads) == want["base_workloads"]
         assert list(version.held_out) == list(want["held_out_workloads"])
         assert version.studies == want["studies"]
         for workload, facts in want["workloads"].items():
             metric = facts["metric"].removeprefix("validation/")
             higher = facts["direction"] == "max"
-            assert TARGETS[workload] == Target(metric, facts["validation_target"], higher)
+            assert target_of(workload) == Target(metric, facts["validation_target"], higher)
             assert version.step_hint(workload) == facts["step_hint"]
             assert version.budget_s(workload, "external") == facts["max_runtime_s"]
             longer_s = facts["max_runtime_s"] * want["self_tuning_budget_factor"]

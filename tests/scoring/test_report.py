@@ -36,7 +36,7 @@ addEventListener("load", () => {
   all("tr[data-pen]")[0].dispatchEvent(new Event("mouseenter"));
   const found = {
     errors,
-    names: all("#leaderboard tbody .name").map(cell => cell.childNodes[1].textContent),
+    names: all("#ranking tbody .name").map(cell => cell.childNodes[1].textContent),
     figures: shown(),
     switched: all("#curves input").map(input => (input.click(), shown()).filter(isCurves)),
     bands: all("#curves-steps [id$=-band]").length,
@@ -89,20 +89,18 @@ def test_a_sweep_gets_a_page_and_its_figures_as_pdf(tmp_path, capsys):
     report(str(root), pdf=tmp_path / "figures")
     page = (root / "report.html").read_text()
     assert "report.html" in capsys.readouterr().out
-    assert all(part in page for part in ("≥ 0.95", "budget", "&lt;b&gt;1", "pruned", "notes.txt"))
+    assert all(part in page for part in ("≥ 0.96", "budget", "&lt;b&gt;1", "pruned", "notes.txt"))
     assert "<b>1" not in page
     assert str(tmp_path) not in page
     assert {path.stem: path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()} == (
-        dict.fromkeys(
-            ["performance_profiles", "curves", "time_spent", "hyperparameters_a"], b"%PDF"
-        )
+        dict.fromkeys(["curves", "time_spent", "hyperparameters_a"], b"%PDF")
     )
 
 
 def test_a_sweep_in_which_nothing_ran_still_gets_a_page(tmp_path):
     our_trial(tmp_path, "a/study_0/digits_jax/trial_1", None, status="failed", table=False)
     report(str(tmp_path), out=tmp_path / "page.html")
-    assert "1 failed trial" in (tmp_path / "page.html").read_text()
+    assert "1 failed" in (tmp_path / "page.html").read_text()
     with pytest.raises(UsageError, match="Give --pdf a folder"):
         report(str(tmp_path), pdf=tmp_path / "page.html")
 
@@ -147,7 +145,7 @@ def test_short_runs_are_compared_by_their_curves(tmp_path):
     assert all(
         part in page for part in ("best loss", "&lt;i&gt;norm", '"x-steps" checked', "-band")
     )
-    assert "Leaderboard" not in page and "<i>norm" not in page
+    assert "leaderboard" not in page.lower() and "<i>norm" not in page
     assert {path.stem for path in (tmp_path / ".figures").iterdir()} == {
         *("curves", "logged", "time_spent"),
         "hyperparameters_mine_shapes",

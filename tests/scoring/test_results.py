@@ -10,7 +10,7 @@ import pytest
 import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.versions import Target, target_of
 from tests.scoring.logs import (
     begun_trial,
     official_studies,
@@ -42,7 +42,7 @@ def test_results_load_as_tables_with_a_column_for_each_hyperparameter(tmp_path):
     assert trials.select(list(wanted)).to_pydict() == wanted
     assert evaluations["trial"].unique().to_pylist() == trials["trial"].to_pylist()[::2]
     assert evaluations["global_step"].to_pylist()[:3] == [10, 20, 30]
-    assert evaluations["validation/accuracy"].to_pylist()[2:4] == [0.95, None]
+    assert evaluations["validation/accuracy"].to_pylist()[2:4] == [0.96, None]
     assert evaluations["rate"].to_pylist() == [1.0] * 3 + [0.5] * 3
     assert algoray.load_results(tmp_path, workloads="ogbg").trials.num_rows == 1
     name = "a/study_0/digits_jax/trial_1"
@@ -132,13 +132,13 @@ def test_names_that_are_not_utf8_are_spelled_out(tmp_path, capsys):
 
 
 def test_an_export_holds_only_what_the_official_scorer_reads(tmp_path, capsys):
-    root, out, real = tmp_path / "results", tmp_path / "out", {"target": TARGETS["ogbg"]}
+    root, out, real = tmp_path / "results", tmp_path / "out", {"target": target_of("ogbg")}
     hit = our_trial(root, "a/study_0/ogbg_jax/trial_1", 3.0, point={"rate": 1}, **real)
     our_trial(root, "a/study_0/ogbg_jax/trial_2", None, status="pruned", table=False, **real)
     begun_trial(root, "a/study_0/ogbg_jax/trial_3", **real)
     our_trial(root, "a/study_0/digits_jax/trial_1", 1.0)
     for unscored in ("mnist", "ogbg_model_size"):
-        our_trial(root, f"a/study_0/{unscored}_jax/trial_1", 1.0, target=TARGETS[unscored])
+        our_trial(root, f"a/study_0/{unscored}_jax/trial_1", 1.0, target=target_of(unscored))
     sweep_record(root, "a", "ogbg_jax", studies=1, trials=3)
     (root / "report.html").touch()
     table = hit / "eval_measurements.csv"
@@ -146,7 +146,7 @@ def test_an_export_holds_only_what_the_official_scorer_reads(tmp_path, capsys):
     dispatch(["export", str(root), "--out", str(out)])
     there = out / "logs/external_tuning/a/study_0/ogbg_jax/trial_1"
     files = [path for path in out.rglob("*") if path.is_file()]
-    assert sorted(files) == [there / table.name, there / "hparams.json"]
+    assert sorted(files) == [out / "NOTES.md", there / table.name, there / "hparams.json"]
     assert (there / table.name).read_text().endswith(",30,3,0.28098\n")
     said = capsys.readouterr().err
     assert "--resume --no-prune: a/study_0/ogbg_jax/trial_2" in said
@@ -161,7 +161,7 @@ def test_an_optimizers_file_is_not_exported_as_a_submission(tmp_path, capsys):
     config = {"submission": "my.py:MyAdam"}
     our_trial(tmp_path / "results", "my.MyAdam/study_0/digits_jax/trial_1", 1.0, config=config)
     dispatch(["export", str(tmp_path / "results"), str(tmp_path / "out")])
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["logs"]
+    assert not (tmp_path / "out/submissions").exists()
     assert "--from-optimizer my.py:MyAdam" in capsys.readouterr().err
 
 
@@ -178,13 +178,14 @@ def test_a_real_sweep_is_scored_by_steps_loaded_and_exported_with_its_code(tmp_p
         "pytorch",
         code,
         search_space=space,
-        target=0.01,
+        target=0.99,
         out=root,
         set={"decay": 0.1},
         **options,
     )
-    assert algoray.score(root, by="examples")["examples"] == {"idle": {"digits": 64}}
-    assert algoray.load_results(root).evaluations["global_step"].to_pylist() == [1]
+    bounds = algoray.score(root, by="examples")["cost_bounds"]
+    assert bounds == {"idle": {"digits": [2 * 64, None]}}
+    assert algoray.load_results(root).evaluations["global_step"].to_pylist() == [1, 2]
     dispatch(["export", str(root), str(out)])
     there = out / "submissions/external_tuning/idle"
     assert (there / "submission.py").read_text() == code.read_text()

@@ -10,7 +10,7 @@ from algoray.cli.score import score
 from algoray.runner.errors import UsageError
 from algoray.scoring.rank import profiles
 from algoray.scoring.rank.scoreboard import score_folder
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.versions import Target, target_of
 from tests.scoring.logs import official_studies, official_trial, our_trial
 from tests.shared_files import ROOT
 
@@ -139,7 +139,7 @@ def test_a_record_without_measurements_leaves_its_study_open(tmp_path, status):
     result = scored(tmp_path)
     assert result["times"] == {"a": {"digits": 4}}
     assert status in said(result).lower()
-    assert (result["intervals"]["a"] is None) == (status == "pruned")
+    assert result["intervals"]["a"] is None
     assert result["not_final"] == {"a": ["digits"]}
     assert result["pruned"] == ({"a": ["digits"]} if status == "pruned" else {})
 
@@ -152,7 +152,7 @@ def test_a_tiny_run_never_competes_with_a_real_one(tmp_path):
     bare.mkdir()
     (bare / "result.json").write_text('{"format_version": 1, "status": "pruned"}')
     assert scored(tmp_path)["times"] == {"a": {"ogbg": 1}}
-    our_trial(tmp_path, "b/study_0/ogbg_jax/trial_1", 50.0, target=TARGETS["ogbg"])
+    our_trial(tmp_path, "b/study_0/ogbg_jax/trial_1", 50.0, target=target_of("ogbg"))
     result = scored(tmp_path)
     assert result["scores"] == {"b": pytest.approx(1 / 9), "a": 0}
     assert result["times"]["a"] == {"ogbg (tiny)": 1}
@@ -184,7 +184,7 @@ def test_a_run_is_ranked_among_the_published_times(tmp_path):
     assert "MLCommons" in said(result)
     external = scored(tmp_path, against="leaderboard", ruleset="external", reference="lion")
     same = scored(tmp_path, against="leaderboard", reference="lion")
-    assert external["speedups"]["ademamix"] == same["speedups"]["ademamix"]
+    assert external["relative_times"]["ademamix"] == same["relative_times"]["ademamix"]
     assert "only a guide" in said(external)
 
 
@@ -200,7 +200,7 @@ def test_a_run_is_ranked_among_the_published_times(tmp_path):
         ("logs", {"submissions": "nadam"}, "Did you mean 'nadamw'"),
         ("logs", {"workloads": "ogbgg"}, "Did you mean 'ogbg'"),
         ("logs", {"workload": "ogbg"}, "Did you mean 'workloads'"),
-        ("logs", {"by": "examples", "ruleset": "external"}, "want of a batch size: nadamw"),
+        ("logs", {"by": "examples", "ruleset": "external"}, "want of a batch size.*: nadamw"),
     ],
 )
 def test_bad_input_is_explained(tmp_path, folder, options, cause):
@@ -229,7 +229,8 @@ def test_the_command_prints_tables_or_json_and_writes_the_official_files(tmp_pat
         ["b", "60.0", "inf"],
     ]
     assert float(table("scores")[2][1]) == pytest.approx(0.67172 / 9, abs=1e-6)
-    assert float(table("speedups")[1][1]) == pytest.approx(2 ** (1 / 9))
+    assert table("speedups")[1][1] == "on 1 of 9 workloads: 2.000"
+    assert float(table("speedups")[1][2]) == pytest.approx(2 ** (-1 / 9))
     assert table("performance_profile_score")[2][33:35] == ["0.0", str(1 / 9)]
     assert table("b_summary")[1][4:10] == ["True", "0.28098", "60.0", "60.0", "0.1", "52000"]
 

@@ -1,8 +1,6 @@
 """What a trial records of its start, in every release's form, and its rows as stored."""
 
 import json
-import math
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +9,6 @@ import pydantic
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Ruleset
 from algoray.runner.options.config import TrialConfig
-from algoray.runner.options.user_files import decode
 from algoray.runner.progress import Row
 from algoray.runner.records.calibration import Calibration
 from algoray.runner.system.files import require_version, strict_json
@@ -101,16 +98,8 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
 
 def parse_evaluations(stored: bytes, *, whole_lines: bool) -> list[Row]:
     """Return the rows of `eval_measurements.csv`; none, if it cannot be read."""
-    text = decode(stored)
-    text = text.rpartition("\n")[0] + "\n" if whole_lines else text
     try:
-        columns = parse_table(text).columns
-        # The reader gives NaN for an empty cell too, and a loss that is NaN must be kept.
-        filled = parse_table(re.sub(r"(?i)\bnan\b", "0", text)).columns
+        rows = parse_table(stored[: stored.rfind(b"\n") + 1] if whole_lines else stored).rows()
     except UnreadableError:
         return []
-    rows = (
-        {k: float(columns[k][n]) for k in columns if not math.isnan(filled.get(k, columns[k])[n])}
-        for n in range(max(map(len, columns.values())))
-    )
     return [row for row in rows if {"global_step", "score"} <= row.keys()]

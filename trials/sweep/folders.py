@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
@@ -14,7 +14,9 @@ from algoray.trials.driver.resuming import check_resumable, keep_first_weights
 from algoray.trials.folder import lock
 from algoray.trials.folder.records import StartRecord
 from algoray.trials.folder.trial_folder import TrialFolder, remove_trial, trial_folders
+from algoray.trials.outcome import planned_conditions
 from algoray.trials.plan import Plan
+from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import SweepPlan
 from algoray.trials.sweep.points import Place
 from algoray.trials.sweep.pruning import still_pruned
@@ -165,5 +167,8 @@ class WorkloadFolders:
         record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._sweep.outline()}
         plan = self.trials[0].plan
         record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
+        objective = Objective.of(self._sweep.config, plan).stored
+        record["objective"] = objective and asdict(objective)
+        record["conditions"] = asdict(planned_conditions(plan))
         with writing(self.store.location):
             self.store.write(_RECORD, strict_json(record))

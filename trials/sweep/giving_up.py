@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from algoray.scoring.versions import TARGETS, Target
+from algoray.scoring.versions import Target, target_of
 
 FIGURES = Path(__file__).with_name("envelopes.json")
 DEFAULT_MARGIN = 2.0
@@ -65,4 +65,5 @@ class Envelope:
 def published_envelope(workload: str) -> Envelope | None:
     """Return the envelope of a full-size workload, or None if no published trial reached it."""
     steps = json.loads(FIGURES.read_text(encoding="utf-8"))["workloads"].get(workload)
-    return Envelope(TARGETS[workload], *zip(*steps, strict=True)) if steps else None
+    target = target_of(workload)
+    return Envelope(target, *zip(*steps, strict=True)) if steps and target else None

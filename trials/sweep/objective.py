@@ -1,6 +1,5 @@
 """What a sweep ranks its trials by, and what guides its searchers and schedulers."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 from algoray.runner.errors import UsageError
 from algoray.runner.progress import Row
 from algoray.runner.records.result import Result
+from algoray.scoring import objective
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
 
@@ -18,14 +18,16 @@ _ENDINGS: dict[Literal["min", "max"], tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Objective:
-    """A column of the evaluations; without `--objective`, that of the workload's target."""
+class Objective(objective.Objective):
+    """A sweep's objective; without `--objective`, that of the workload's target."""
 
-    column: str
-    mode: str
-    at: str
     # Whether the time to target comes first, as in the benchmark.
-    by_time: bool
+    by_time: bool = False
+
+    @property
+    def stored(self) -> objective.Objective | None:
+        """What the tables and figures of the sweep's folder are to rank by, if not by time."""
+        return None if self.by_time else objective.Objective(self.column, self.mode, self.at)
 
     @classmethod
     def of(cls, config: SweepConfig, plan: Plan) -> "Objective":
@@ -49,18 +51,8 @@ class Objective:
         return cls(column, mode, config.objective_at, by_time=not config.objective)
 
     def value(self, rows: Sequence[Row]) -> float | None:
-        """Return a trial's best or last value, unless that is not a number.
-
-        >>> rows = [{"validation/loss": loss} for loss in (0.5, 0.2, 0.3)]
-        >>> [Objective("validation/loss", "min", at, False).value(rows) for at in ("best", "last")]
-        [0.2, 0.3]
-        """
-        values = [row[self.column] for row in rows if self.column in row]
-        finite = filter(math.isfinite, values if self.at == "best" else values[-1:])
-        return min(finite, key=self.badness, default=None)
-
-    def badness(self, value: float | None) -> float:
-        return math.inf if value is None else value if self.mode == "min" else -value
+        """Return a trial's best or last value, unless that is not a number."""
+        return self.pick(row[self.column] for row in rows if self.column in row)
 
     def cost(self, result: Result, rows: Sequence[Row]) -> float:
         """Return what a searcher minimises.

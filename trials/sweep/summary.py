@@ -4,13 +4,22 @@ import collections
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from algoray.runner.records.conditions import Standing
 from algoray.runner.records.result import Result
 from algoray.runner.system.files import strict_json
-from algoray.scoring import rules
+from algoray.scoring.rank.comparisons import group_by_conditions
+from algoray.scoring.rank.times import counted_s, workload_time
+from algoray.scoring.read import records
+from algoray.scoring.read.csv_files import Table
+from algoray.scoring.read.layout import Place
+from algoray.scoring.read.reading import share_conditions
+from algoray.scoring.read.trial import Trial
+from algoray.trials.outcome import planned_conditions
 from algoray.trials.sweep import costs
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.objective import Objective
@@ -18,7 +27,7 @@ from algoray.trials.sweep.trial import SweepTrial
 
 
 class WorkloadSummary(pydantic.BaseModel, frozen=True):
-    """One workload under the written rules; a time of None is a miss."""
+    """One workload under the written rules; a time of None is a miss, or is not known."""
 
     time_s: float | None
     study_times_s: list[float | None]
@@ -27,6 +36,12 @@ class WorkloadSummary(pydantic.BaseModel, frozen=True):
     # Whether every trial has a time or a miss, so that the workload's time is final.
     complete: bool
     best_value: float | None = None
+    # Where trials are unfinished or cut short: the least that the time could become, and the
+    # studies whose own times are not final.
+    least_time_s: float | None = None
+    open_studies: list[int] = []
+    # Why there is no time, if no trial gives a result.
+    void_reason: str | None = None
 
 
 class SweepResult(pydantic.BaseModel, frozen=True):
@@ -55,11 +70,6 @@ class SweepResult(pydantic.BaseModel, frozen=True):
         return strict_json(self.model_dump())
 
 
-def _time_s(trial: SweepTrial) -> float:
-    hit_s = trial.result.time_to_target_s if trial.result else None
-    return rules.trial_time_s(hit_s, trial.planned.budget_s)
-
-
 def _finite(time_s: float) -> float | None:
     return time_s if time_s < math.inf else None
 
@@ -69,33 +79,53 @@ def _place(trial: SweepTrial) -> dict[str, Any]:
     return {"submission": trial.plan.name, **trial.plan.config.model_dump(include=shown)}
 
 
+def _as_scored(trial: SweepTrial, objective: Objective) -> Trial:
+    """Return the trial as `score` would read it from its folder."""
+    plan, study = trial.plan, f"study_{trial.planned.study}"
+    place = Place.of(plan.name, study, Path(plan.folder))
+    if trial.result:
+        scored = records.of_result(place, trial.result)
+        rows = trial.read_evaluations() if trial.result.metrics else []
+        records.complete(scored, Table.of_rows(rows) if rows else None)
+    else:
+        scored = Trial(**vars(place), conditions=planned_conditions(plan), opened=False)
+        scored.status, scored.standing = trial.state, Standing.UNFINISHED
+    scored.swept, scored.objective = True, objective.stored
+    return scored
+
+
 def _workload(
     trials: Sequence[SweepTrial], objective: Objective
 ) -> tuple[WorkloadSummary, list[dict[str, Any]]]:
-    values = {
-        t: objective.value(t.read_evaluations()) if t.result and t.result.metrics else None
-        for t in trials
-    }
+    scored = {trial: _as_scored(trial, objective) for trial in trials}
+    share_conditions(list(scored.values()))
+    main = next(each for each in group_by_conditions(scored.values()) if each.main)
+    result = workload_time(main.trials, "rules")
+    values = {trial: scored[trial].value(objective) for trial in trials}
     by_point = collections.defaultdict(list)
     for trial in (trial for trial in trials if trial.result):
-        by_point[str(trial.plan.config.hparams)].append(objective.badness(values[trial]))
+        by_point[scored[trial].setting].append(objective.badness(values[trial]))
+    seeds = None if objective.by_time else result.seeds
+    best = result.best if objective.by_time else seeds and seeds.trials[0]
 
-    def rank(trial: SweepTrial) -> tuple[float, float]:
-        mean = statistics.fmean(by_point[str(trial.plan.config.hparams)] or [math.inf])
-        return _time_s(trial) if objective.by_time else mean, objective.badness(values[trial])
+    def rank(trial: SweepTrial) -> tuple[bool, float, float]:
+        own, badness = scored[trial], objective.badness(values[trial])
+        if objective.by_time:
+            return own is not best, counted_s(own, "rules"), badness
+        mean = statistics.fmean(by_point[own.setting] if trial.result else [math.inf])
+        return not (best and own.setting == best.setting), mean, badness
 
     ranked = sorted(trials, key=rank)
-    best = _finite(rank(ranked[0])[0])
-    by_study = rules.study_times((trial.planned.study, _time_s(trial)) for trial in trials)
-    times = [by_study[study] for study in sorted(by_study)]
+    studies = {f"study_{n}": n for n in sorted({trial.planned.study for trial in trials})}
     summary = WorkloadSummary(
-        time_s=_finite(rules.median_study(times)),
-        study_times_s=list(map(_finite, times)),
-        best_hparams=None if best is None else ranked[0].plan.config.hparams,
-        complete=all(
-            t.state not in ("waiting", "running", "failed") or _time_s(t) < math.inf for t in trials
-        ),
-        best_value=None if best is None or objective.by_time else objective.badness(best),
+        time_s=_finite(result.time_s),
+        study_times_s=[_finite(result.study_times_s.get(study, math.inf)) for study in studies],
+        best_hparams=ranked[0].plan.config.hparams if best else None,
+        complete=all(t.standing is not Standing.UNFINISHED or t.reached for t in scored.values()),
+        best_value=seeds.mean if seeds else None,
+        least_time_s=result.least,
+        open_studies=[number for study, number in studies.items() if study in result.open_studies],
+        void_reason=main.trials[0].void_reason if result.void else None,
     )
     table = [
         _place(t)

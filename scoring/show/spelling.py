@@ -3,6 +3,7 @@
 import math
 
 from algoray.scoring.rank.seeds import Seeds
+from algoray.scoring.rank.speedups import Speedup
 from algoray.scoring.rank.times import WorkloadTime
 from algoray.scoring.versions import Measure
 
@@ -30,10 +31,38 @@ def spell_cost(cost: float, by: Measure) -> str:
 
 
 def spell_result(result: WorkloadTime | None, by: Measure) -> str:
-    """Return a workload's cost, or the word that stands in its place."""
+    """Return a workload's cost, a bound on it, or the word that stands in its place."""
     if result is None:
         return "not run"
-    return "pending" if result.pending else spell_cost(result.cost, by)
+    if result.void:
+        return "void"
+    if result.least is None:
+        return spell_cost(result.cost, by)
+    if result.median:
+        return f"≤ {spell_cost(result.cost, by)}"
+    return f"> {spell_cost(result.least, by)}" if result.least else "pending"
+
+
+def spell_speedup(speedup: Speedup | None) -> str:
+    """Return a speedup, or the bounds on it; those are rounded outwards.
+
+    >>> [spell_speedup(Speedup(*ends)) for ends in [(2, 2), (2.0009, math.inf), (0, 0.5001)]]
+    ['2.000', '≥ 2.000', '≤ 0.501']
+    """
+    if speedup is None or (not speedup.low and speedup.high == math.inf):
+        return "unknown"
+    ends = []
+    if speedup.low == speedup.high:
+        ends.append(f"{speedup.low:.3f}")
+    else:
+        if speedup.low:
+            ends.append(f"≥ {math.floor(1000 * speedup.low) / 1000:.3f}")
+        if speedup.high < math.inf:
+            ends.append(f"≤ {math.ceil(1000 * speedup.high) / 1000:.3f}")
+    text = ", ".join(ends)
+    if speedup.workloads < speedup.scored:
+        return f"on {speedup.workloads} of {speedup.scored} workloads: {text}"
+    return text
 
 
 def spell_seeds(seeds: Seeds | None, plus_minus: str = " ± ") -> str:
