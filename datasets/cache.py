@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from algoray.datasets.mapping import map_table
 from algoray.runner.errors import NotPreparedError, UsageError
 from algoray.runner.system.files import checksum, require_version, write_atomically
 
@@ -186,13 +187,11 @@ class Cache:
         return sum(entry.rows for entry in self.entries if entry.split == split)
 
     def shards(self, split: str) -> list[pa.Table]:
-        """Return the split's shards in order; mapping them reads nothing yet."""
+        """Return the split's shards in order; their rows stay on the disk until used."""
         return [self.shard(entry) for entry in self.entries if entry.split == split]
 
     def shard(self, entry: Entry) -> pa.Table:
-        # The mapping outlives the file, so a corpus of many shards holds no descriptors.
-        with pa.memory_map(str(self.folder / entry.name)) as file:
-            return pa.ipc.open_file(file).read_all()
+        return map_table(self.folder / entry.name)
 
     def table(self, split: str) -> pa.Table:
         return pa.concat_tables(self.shards(split))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from algoray.datasets.cache import MANIFEST, Cache, cache_folder
 from algoray.datasets.corpus import MODULES, find_corpus
+from algoray.datasets.disk import gigabytes
 from algoray.datasets.preparation import Executor, prepare
 from algoray.runner.errors import StorageError, UsageError
 from algoray.runner.options.config import cache_home
@@ -33,7 +34,7 @@ def describe(cache: Cache) -> str:
 def prepare_in(
     location: str,
     name: str,
-    source: Path | None,
+    source: Path | str | None,
     options: Mapping[str, Any],
     *,
     overwrite: bool,
@@ -82,15 +83,23 @@ def survey(location: str, *, every_byte: bool) -> list[State]:
                 states.append(_state(store, name, every_byte))
             else:
                 state = "interrupted" if f"{folder}.partial" in present else "missing"
-                states.append(State(name, state, f"algoray data prepare {name}"))
+                states.append(State(name, state, _how_to_prepare(name)))
     return states
+
+
+def _how_to_prepare(name: str) -> str:
+    corpus = find_corpus(name)
+    sizes = corpus.sizes
+    command = f"algoray data prepare {name}" + ("" if corpus.downloads else " --source PATH")
+    cache, source = gigabytes(1e9 * sizes.cache_gb), gigabytes(1e9 * sizes.source_gb)
+    return f"{cache}, from {source}: {command}"
 
 
 def _state(store: storage.Store, name: str, every_byte: bool) -> State:
     try:
         if store.remote:
             if not (cache := _in_bucket(store.location, name)):
-                return State(name, "interrupted", f"algoray data prepare {name}")
+                return State(name, "interrupted", _how_to_prepare(name))
         else:
             cache = Cache.open(store.path, name, find_corpus(name).revision)
             if every_byte:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from algoray.datasets import order, tfds
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
 from algoray.datasets.source_files import walk
@@ -153,6 +154,7 @@ CORPUS = Corpus(
     "cifar10",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=0.17, cache_gb=0.19),
     downloads=[
         Download(
             "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",

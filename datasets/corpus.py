@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from algoray.datasets.cache import Cache, Entry, to_table
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.runner.errors import unknown
 
@@ -101,7 +102,9 @@ class Request:
     # Kept across interruptions and deleted at the end, for what must be made before the jobs.
     scratch: Path
     # The flags given, by their Python names; only those that the corpus lists.
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any]
+    # Refuses archives that the disk cannot hold unpacked, beside the cache that they will give.
+    require_room_for: Callable[[Sequence[Path]], None]
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,7 @@ class Corpus:
     name: str
     revision: int
     plan: Callable[[Request], Plan]
+    sizes: Sizes
     downloads: Sequence[Download] = ()
     # Where users get data that cannot be downloaded, as a sentence.
     how_to_get: str = ""

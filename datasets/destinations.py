@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import pyarrow as pa
 
@@ -18,6 +19,8 @@ class InFolder:
     """Jobs write into `work`, which becomes the cache in one move."""
 
     folder: Path
+    # What chooses the disk on which the work is done.
+    disk_option: ClassVar[str] = "--data-dir"
 
     @property
     def work(self) -> Path:
@@ -26,6 +29,10 @@ class InFolder:
     def jobs_on_disk(self, jobs: int) -> int:
         """Return how many of these jobs have their files in `work` at one time."""
         return jobs
+
+    def kept(self, cache_size: float) -> float:
+        """Return how much of a cache of that size stays on this machine's disk."""
+        return cache_size
 
     def begin(self) -> None:
         """Get ready for the first job's files."""
@@ -62,12 +69,16 @@ class InBucket(InFolder):
 
     # Of the cache's own folder in the bucket.
     uri: str
+    disk_option: ClassVar[str] = "XDG_CACHE_HOME"
 
     def _bucket(self) -> storage.Bucket:
         return storage.Bucket(self.uri, self.work)
 
     def jobs_on_disk(self, jobs: int) -> int:
         return min(jobs, local_cpus())
+
+    def kept(self, cache_size: float) -> float:
+        return 0
 
     def begin(self) -> None:
         self._bucket().remove(MANIFEST)

@@ -14,6 +14,7 @@ import filelock
 
 from algoray.datasets.cache import MANIFEST, Cache, Entry, cache_folder
 from algoray.datasets.corpus import MODULES, find_corpus
+from algoray.datasets.disk import require_room
 from algoray.runner.errors import NotPreparedError, UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable
@@ -111,11 +112,7 @@ class _Copy:
             if sizes.get(path.name) != path.stat().st_size:
                 path.unlink()
         needed = sum(size for name, size in sizes.items() if not (self.folder / name).exists())
-        if needed > (free := shutil.disk_usage(self.folder).free):
-            raise UsageError(
-                f"Copying {self.corpus} needs {needed / 1e9:,.1f} GB, and {self.folder.parent} has "
-                f"{free / 1e9:,.1f} GB free. Free some space, or give another --local-cache."
-            )
+        require_room(self.folder.parent, needed, f"Copying {self.corpus}", "--local-cache")
 
     def _bring(self, entry: Entry) -> Entry:
         """Return the entry of the file's copy, keeping a good one that an interrupted run left."""

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from algoray.datasets import order, tfds
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.rows import ArraySource
 from algoray.datasets.source_files import damaged, uncompressed, walk
@@ -116,6 +117,7 @@ CORPUS = Corpus(
     "mnist",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=0.012, cache_gb=0.055),
     downloads=[
         Download(
             f"https://storage.googleapis.com/cvdf-datasets/mnist/{name}.gz",

@@ -14,10 +14,13 @@ from typing import Any, TypeAlias
 
 import filelock
 
+from algoray.datasets.bucket_source import BucketSource
 from algoray.datasets.cache import Cache, Entry, cache_folder
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
 from algoray.datasets.destinations import InBucket, InFolder
+from algoray.datasets.disk import bytes_in, require_room
 from algoray.datasets.download import fetch
+from algoray.datasets.source_files import is_compressed
 from algoray.runner.errors import NewerFormatError, StorageError, UsageError, require_modules
 from algoray.runner.system import storage
 from algoray.runner.system.children import call_in_child
@@ -44,7 +47,7 @@ def side_by_side(tasks: Sequence[Task]) -> Iterator[str | None]:
 def prepare(
     corpus: Corpus,
     data_dir: Path,
-    source: Path | None = None,
+    source: Path | str | None = None,
     options: Mapping[str, Any] | None = None,
     *,
     overwrite: bool = False,
@@ -53,7 +56,8 @@ def prepare(
 ) -> Cache:
     """Return the corpus's cache, making it unless the same request has made it already.
 
-    With a `bucket`, the cache is made there, and `data_dir` holds only the work in progress.
+    A `source` may be a bucket's URI. With a `bucket`, the cache is made there, and `data_dir`
+    holds only the work in progress.
     """
     options = dict(options or {})
     _check_request(corpus, source, options)
@@ -69,18 +73,61 @@ def prepare(
         ):
             return cache
         scratch = folder.with_name(f"{folder.name}.scratch")
-        downloads = data_dir / "downloads" / corpus.name
-        for download in () if source else corpus.downloads:
-            fetch(download, downloads)
         _claim(scratch, [corpus.revision, asked])
-        plan = corpus.plan(Request(source or downloads, scratch, options))
+        files = _on_disk(corpus, source, scratch, target)
+        require_room_for = functools.partial(_require_room_to_unpack, corpus, scratch, target)
+        plan = corpus.plan(Request(files, scratch, options, require_room_for))
         _claim(target.work, [corpus.revision, asked, _stamps(plan)])
         _run_jobs(corpus, plan, target, execute)
         cache = target.publish(_reviewed(corpus, plan, asked, target))
         shutil.rmtree(scratch)
+        shutil.rmtree(_source_copy(data_dir, corpus), ignore_errors=True)
         if bucket:
-            shutil.rmtree(downloads, ignore_errors=True)
+            shutil.rmtree(data_dir / "downloads" / corpus.name, ignore_errors=True)
         return cache
+
+
+def _source_copy(data_dir: Path, corpus: Corpus) -> Path:
+    """Return where a bucket's files are copied to; unlike scratch, it outlasts a changed flag."""
+    return data_dir / "downloads" / f"{corpus.name}-from-bucket"
+
+
+def _on_disk(corpus: Corpus, source: Path | str | None, scratch: Path, target: InFolder) -> Path:
+    """Return the source as a file or folder, fetching it only if all the work will fit the disk."""
+    sizes = corpus.sizes
+    if source is None:
+        downloads = scratch.parent / "downloads" / corpus.name
+        fetched_gb = bytes_in(downloads) / 1e9
+        needed_gb = sizes.source_gb - fetched_gb + sizes.unpacked_gb + target.kept(sizes.cache_gb)
+        _require_room(corpus, target, 1e9 * needed_gb - bytes_in(scratch, target.work))
+        for download in corpus.downloads:
+            fetch(download, downloads)
+        return downloads
+    if not storage.is_remote(str(source)):
+        return Path(source)
+    copy = _source_copy(scratch.parent, corpus)
+    remote = BucketSource(str(source), copy)
+    # Folders from the official preparation are larger than the publisher's files.
+    share = min(remote.bytes / 1e9 / sizes.source_gb, 1)
+    needed = remote.bytes + 1e9 * share * target.kept(sizes.cache_gb)
+    _require_room(corpus, target, needed - bytes_in(copy, target.work))
+    return remote.copy()
+
+
+def _require_room_to_unpack(
+    corpus: Corpus, scratch: Path, target: InFolder, archives: Sequence[Path]
+) -> None:
+    sizes = corpus.sizes
+    share = sum(
+        path.stat().st_size / 1e9 / (sizes.source_gb if is_compressed(path) else sizes.unpacked_gb)
+        for path in archives
+    )
+    needed = 1e9 * share * (sizes.unpacked_gb + target.kept(sizes.cache_gb))
+    _require_room(corpus, target, needed - bytes_in(scratch, target.work))
+
+
+def _require_room(corpus: Corpus, target: InFolder, needed_bytes: float) -> None:
+    require_room(target.work.parent, needed_bytes, f"Preparing {corpus.name}", target.disk_option)
 
 
 @contextmanager
@@ -98,7 +145,7 @@ def _in_turn(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _check_request(corpus: Corpus, source: Path | None, options: Mapping[str, Any]) -> None:
+def _check_request(corpus: Corpus, source: Path | str | None, options: Mapping[str, Any]) -> None:
     require_modules(corpus.needs, f"Preparing {corpus.name}")
     for option in options.keys() - set(corpus.options):
         flag = "--" + option.replace("_", "-")
@@ -110,7 +157,7 @@ def _check_request(corpus: Corpus, source: Path | None, options: Mapping[str, An
             f"{corpus.name} cannot be downloaded for you. {corpus.how_to_get} "
             "Then give the files as --source."
         )
-    if source is not None and not source.exists():
+    if source and not storage.is_remote(str(source)) and not Path(source).exists():
         raise UsageError(f"--source {source} does not exist. Check the path.")
 
 
@@ -180,11 +227,7 @@ def _run_jobs(corpus: Corpus, plan: Plan, target: InFolder, execute: Executor) -
     finished = _finished(plan, target)
     left = [job for job in plan.jobs if job.name not in finished]
     needed = plan.bytes_needed * target.jobs_on_disk(len(left)) // max(len(plan.jobs), 1)
-    if needed > (free := shutil.disk_usage(target.work).free):
-        raise UsageError(
-            f"Preparing {corpus.name} needs about {needed / 1e9:,.1f} GB, and {target.work.parent} "
-            f"has {free / 1e9:,.1f} GB free. Free some space, or choose another --data-dir."
-        )
+    _require_room(corpus, target, needed)
     if not left:
         return
     target.begin()

@@ -1,7 +1,5 @@
 """Columns whose rows differ in length, such as sentences and recordings."""
 
-import ctypes
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-# Python offers it only for its own maps, and these are Arrow's.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+from algoray.datasets import mapping
 
 
 def to_lists(rows: Sequence[Any], dtype: DTypeLike) -> pa.Array:
@@ -47,8 +43,7 @@ class Ragged:
     def read_ahead(self, positions: NDArray[np.int64]) -> None:
         """Ask the system to fetch these rows from the disk, side by side and without waiting."""
         for row in self.rows(positions):
-            slack = row.ctypes.data % mmap.PAGESIZE
-            _madvise(row.ctypes.data - slack, slack + row.nbytes, mmap.MADV_WILLNEED)
+            mapping.read_ahead(row.ctypes.data, row.nbytes)
 
     def padded(self, positions: NDArray[np.int64], width: int) -> NDArray[Any]:
         """Return these rows as one array, with zeros on the right."""

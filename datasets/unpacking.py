@@ -6,10 +6,12 @@ import lzma
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from algoray.datasets.corpus import Request
 from algoray.runner.errors import UsageError
 from algoray.runner.system.meter import meter
 
@@ -24,6 +26,15 @@ def stamp(paths: Iterable[Path]) -> str:
     """Return a name that changes with these files, for what is made from them in scratch."""
     stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     return hashlib.sha256(repr(stats).encode()).hexdigest()[:12]
+
+
+def unpack_all(
+    archives: Sequence[Path], request: Request, wanted: Callable[[str], Any], levels: int = 0
+) -> list[Path]:
+    """Unpack the archives side by side, if the disk has room for all that will come of them."""
+    request.require_room_for(archives)
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(lambda a: unpack(a, request.scratch, wanted, levels), archives))
 
 
 def unpack(archive: Path, scratch: Path, wanted: Callable[[str], Any], levels: int = 0) -> Path:

@@ -1,7 +1,6 @@
 """`algoray data prepare` and `algoray data status`."""
 
 import functools
-from pathlib import Path
 from typing import Literal
 
 import cyclopts
@@ -20,7 +19,7 @@ app = cyclopts.App(name="data", help="Prepare data sets, and see which are ready
 def prepare(
     dataset: str,
     *,
-    source: Path | None = None,
+    source: str | None = None,
     data_dir: str | None = None,
     holdout: float | None = None,
     validation_split: Literal["official", "clean"] | None = None,
@@ -39,7 +38,8 @@ def prepare(
     dataset
         One of `algoray data status`, or a workload's name.
     source
-        The publisher's files, or a folder from the official preparation. Default: download.
+        The publisher's files, or a folder from the official preparation; a path, or an s3:// or
+        gs:// URI. Default: download.
     data_dir
         A folder, or an s3:// or gs:// URI. Default: ALGORAY_DATA_DIR, else ~/.cache/algoray/data.
     holdout
@@ -85,7 +85,7 @@ def prepare(
     prepared = catalogue.prepare_in(
         location,
         dataset,
-        source and Path(storage.resolve(str(source), "--source")),
+        source and storage.resolve(source, "--source"),
         {name: value for name, value in given.items() if value is not None},
         overwrite=overwrite,
         execute=one_by_one if in_process else parallel,
@@ -97,7 +97,7 @@ def prepare(
 
 @app.command
 def status(*, data_dir: str | None = None, verify: Switch = False, json: Switch = False) -> None:
-    """Show which data sets are prepared.
+    """Show which data sets are prepared, and the sizes of those that are not.
 
     Parameters
     ----------

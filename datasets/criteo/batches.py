@@ -1,38 +1,38 @@
 """Batches of consecutive lines, from pieces of the logs in a shuffled order."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from algoray.datasets import order
-from algoray.datasets.cache import Cache, Column, Entry, to_table
+from algoray.datasets.cache import Cache, Column, to_table
 from algoray.datasets.criteo import lines
 from algoray.datasets.criteo.preparing import CORPUS
 from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 
-# A shard's number of rows, and the function that opens it.
-_Shard: TypeAlias = tuple[int, Callable[[], Column]]
+# Opening a shard is thousands of small reads, for which a disk has room side by side.
+_OPENING_THREADS = 16
 # The shuffle of an epoch that training never reaches.
 _EVAL_EPOCH = 2**32 - 1
 
 
 class _Pieces:
-    """A split's shards, cut as the official files are, and opened only when they are read."""
+    """A split's shards, cut as the official files are."""
 
-    def __init__(self, shards: Sequence[_Shard], piece_rows: int) -> None:
-        self._open = [functools.cache(open_shard) for _, open_shard in shards]
+    def __init__(self, shards: Sequence[Column], piece_rows: int) -> None:
+        self._shards = shards
         cuts = [
             (shard, start, min(piece_rows, rows - start))
-            for shard, (rows, _) in enumerate(shards)
+            for shard, rows in enumerate(map(len, shards))
             for start in range(0, rows, piece_rows)
         ]
         self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
-        self.rows = sum(rows for rows, _ in shards)
+        self.rows = sum(map(len, shards))
 
     def read(
         self, start: int, stop: int, shuffle: tuple[int, int] | None = None
@@ -45,7 +45,7 @@ class _Pieces:
             shard, offset, rows = cuts[piece]
             first = offset + start - (ends[piece] - rows)
             count = min(stop, ends[piece]) - start
-            for part in self._open[shard]().span(first, first + count):
+            for part in self._shards[shard].span(first, first + count):
                 yield part.view(lines.ROW)[:, 0]
             start += count
 
@@ -86,8 +86,12 @@ class _Clicks(Source):
             yield {**batch, "weights": (np.arange(shard.size) < stop - start).astype(np.float32)}
 
 
-def _stored(cache: Cache, entry: Entry) -> Column:
-    return Column(cache.shard(entry)["row"])
+def _stored(cache: Cache, split: Split) -> _Pieces:
+    """Open all of a split's shards now, so that none is opened on the clock."""
+    entries = [entry for entry in cache.entries if entry.split == split]
+    with ThreadPoolExecutor(_OPENING_THREADS) as threads:
+        shards = [Column(table["row"]) for table in threads.map(cache.shard, entries)]
+    return _Pieces(shards, cache.details["piece_rows"])
 
 
 def _generated(size: int) -> Column:
@@ -110,18 +114,13 @@ class ClickLogs:
 
     def open(self, data_dir: Path) -> Source:
         cache = Cache.open(data_dir, CORPUS.name, CORPUS.revision)
-        splits = {}
-        for split in STORED_SPLITS:
-            entries = [entry for entry in cache.entries if entry.split == split]
-            shards = [(entry.rows, functools.partial(_stored, cache, entry)) for entry in entries]
-            splits[split] = _Pieces(shards, cache.details["piece_rows"])
-        source = _Clicks(splits, self)
+        source = _Clicks({split: _stored(cache, split) for split in STORED_SPLITS}, self)
         source.fingerprint, source.departures = cache.fingerprint, cache.departures
         return source
 
     def synthetic(self) -> Source:
         splits = {
-            split: _Pieces([(size, functools.partial(_generated, size))], piece_rows=64)
+            split: _Pieces([_generated(size)], piece_rows=64)
             for split, size in zip(STORED_SPLITS, (1021, 101, 67), strict=True)
         }
         return _Clicks(splits, self)

@@ -88,15 +88,20 @@ def _rows(text: bytes) -> NDArray[Any]:
             strings_can_be_null=True,
         ),
     )
-    label, *counts = (column.fill_null(0).to_numpy() for column in table.columns[: 1 + DENSE])
+    return from_columns(table.columns)
+
+
+def from_columns(columns: Sequence[pa.ChunkedArray]) -> NDArray[Any]:
+    """Return the rows of 14 columns of float32 and 26 of 8 bytes, in which null means missing."""
+    label, *counts = (column.fill_null(0).to_numpy() for column in columns[: 1 + DENSE])
     dense = np.stack(counts, 1)
     whole = np.isfinite(dense) & (dense == np.rint(dense))
     if not (np.isin(label, (0, 1)).all() and whole.all()):
         raise ValueError("a number is out of range")
-    rows = np.empty(len(table), ROW)
+    rows = np.empty(len(label), ROW)
     rows["label"] = label
     rows["dense"] = np.log(np.maximum(dense, 0) + np.float32(1))
-    for j, column in enumerate(table.columns[1 + DENSE :]):
+    for j, column in enumerate(columns[1 + DENSE :]):
         filled = column.fill_null(b"00000000").combine_chunks()
         tokens = np.frombuffer(filled.buffers()[1], "<u8", len(filled), 8 * filled.offset)
         if _NOT_HEX.take(tokens.view(np.uint8)).any():

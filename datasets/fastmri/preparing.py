@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 from algoray.datasets import order, unpacking
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.fastmri import kspace
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
@@ -54,12 +54,8 @@ def _find(request: Request) -> tuple[list[Path], list[Path]]:
         # An archive that was unpacked beside itself need not be unpacked again.
         and not parts[part]
     ]
-    unpack = functools.partial(
-        unpacking.unpack, scratch=request.scratch, wanted=_is_volume, levels=1
-    )
-    with ThreadPoolExecutor() as threads:
-        for folder in threads.map(unpack, archives):
-            files += walk(folder)
+    for folder in unpacking.unpack_all(archives, request, _is_volume, levels=1):
+        files += walk(folder)
     parts = _by_part(files)
     train, val = ([parts[part][name] for name in sorted(parts[part])] for part in ("train", "val"))
     return train, val
@@ -169,6 +165,7 @@ CORPUS = Corpus(
     "fastmri",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=88, cache_gb=53, unpacked_gb=110),
     how_to_get="Apply at https://fastmri.med.nyu.edu for knee_singlecoil_train.tar.xz and "
     "knee_singlecoil_val.tar.xz.",
     options=["holdout"],

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from algoray.datasets import mapping
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.finewebedu import snapshots, text
 from algoray.datasets.ragged import to_lists
@@ -32,7 +35,15 @@ _Read: TypeAlias = Callable[[], Iterator[NDArray[np.uint16]]]
 def document_lengths(cache: Cache, split: str) -> NDArray[np.int64]:
     """Return the number of tokens in each of the split's documents."""
     shards = (cache.shard(entry) for entry in cache.entries if entry.split == split)
-    return np.concatenate([shard["length"].to_numpy().astype(np.int64) for shard in shards])
+    return np.concatenate([_lengths(shard) for shard in shards])
+
+
+def _lengths(shard: pa.Table) -> NDArray[np.int64]:
+    chunks = [chunk.to_numpy() for chunk in shard["length"].chunks]
+    # Read unannounced, each of these small arrays would bring a read-ahead window of tokens.
+    for chunk in chunks:
+        mapping.read_ahead(chunk.ctypes.data, chunk.nbytes)
+    return np.concatenate(chunks, dtype=np.int64)
 
 
 def _drawn(tokens: NDArray[np.uint16], fraction: float, draw: int = 0) -> bool:
@@ -193,6 +204,7 @@ CORPUS = Corpus(
     "finewebedu",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=29, cache_gb=20),
     downloads=[Download(f"{_FILES}/{number:03}_00000.parquet") for number in range(14)],
     options=["holdout", "tokenizer", "validation_split"],
     needs={"tokenizers": "finewebedu"},

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 
 from algoray.datasets import tfds
+from algoray.datasets.disk import require_room
 from algoray.datasets.imagenet import originals
 from algoray.datasets.imagenet.originals import SYNSET, FolderPart, Part, Sorter, TarPart
 from algoray.datasets.source_files import is_compressed, uncompressed
@@ -181,11 +182,7 @@ def _plain(packed: Path, scratch: Path) -> Path:
     plain = scratch / f"{packed.name}.{stat.st_mtime_ns}"
     if plain.exists():
         return plain
-    if stat.st_size * 1.1 > (free := shutil.disk_usage(scratch).free):
-        raise UsageError(
-            f"Unpacking {packed} needs over {stat.st_size / 1e9:,.1f} GB, and {scratch.parent} has "
-            f"{free / 1e9:,.1f} GB free. Free some space, or choose another --data-dir."
-        )
+    require_room(scratch.parent, 1.1 * stat.st_size, f"Unpacking {packed}")
     draft = scratch / "unpacking"
     try:
         with packed.open("rb") as stream, draft.open("wb") as file:

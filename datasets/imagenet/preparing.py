@@ -18,6 +18,7 @@ from PIL import Image, UnidentifiedImageError
 
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.imagenet import finding
 from algoray.datasets.imagenet.decoding import decode
@@ -204,6 +205,7 @@ IMAGENET = Corpus(
     "imagenet",
     REVISION,
     _plan_imagenet,
+    sizes=Sizes(source_gb=154, cache_gb=157),
     how_to_get=(
         "Register at image-net.org, and fetch ILSVRC2012_img_train.tar and "
         "ILSVRC2012_img_val.tar into one folder."
@@ -214,6 +216,7 @@ IMAGENET_V2 = Corpus(
     "imagenet_v2",
     REVISION,
     _plan_v2,
+    sizes=Sizes(source_gb=1.3, cache_gb=1.5, unpacked_gb=1.3),
     downloads=[
         Download(
             "https://huggingface.co/datasets/vaishaal/ImageNetV2/resolve/main/"

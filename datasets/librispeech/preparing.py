@@ -11,6 +11,7 @@ import numpy as np
 from algoray.datasets import order, subwords, unpacking
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.librispeech import utterances
 from algoray.datasets.librispeech.utterances import CHARACTERS, SUBSETS, Subsets, Utterance
@@ -131,7 +132,7 @@ def _plan(request: Request) -> Plan:
     model = _tokenizer(request, inputs)
     departures = [f"data: {holdout:g} of the utterances held out for validation"] if holdout else []
     if not inputs:
-        subsets, inputs = utterances.find_published(request.source, request.scratch)
+        subsets, inputs = utterances.find_published(request)
         departures += [
             f"data: {len(listed):,} utterances in {name}, not {SUBSETS[name]:,}"
             for name, listed in subsets.items()
@@ -163,6 +164,7 @@ CORPUS = Corpus(
     "librispeech",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=61, cache_gb=105, unpacked_gb=60),
     downloads=[
         Download(f"http://www.openslr.org/resources/12/{subset}.tar.gz", f"sha256:{digest}")
         for subset, digest in _SHA256.items()

@@ -5,7 +5,6 @@ import io
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algoray.datasets import unpacking
+from algoray.datasets.corpus import Request
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
 from algoray.runner.options.user_files import decode
@@ -126,8 +126,9 @@ def _is_wanted(name: str) -> bool:
     return name.lower().endswith((".flac", _TRANSCRIPT)) and not name.startswith(".")
 
 
-def find_published(source: Path, scratch: Path) -> tuple[Subsets, list[Path]]:
+def find_published(request: Request) -> tuple[Subsets, list[Path]]:
     """Return the utterances of the publisher's archives or folders, and their transcripts."""
+    source = request.source
     found = _transcripts([source])
     archives = [
         path
@@ -139,9 +140,7 @@ def find_published(source: Path, scratch: Path) -> tuple[Subsets, list[Path]]:
             and not any(name.startswith(subset) for subset in found.keys() & SUBSETS)
         )
     ]
-    with ThreadPoolExecutor() as threads:
-        folders = threads.map(lambda path: unpacking.unpack(path, scratch, _is_wanted, 3), archives)
-        found |= _transcripts(folders)
+    found |= _transcripts(unpacking.unpack_all(archives, request, _is_wanted, levels=3))
     # Other folders only stand in: the publisher has more than the benchmark uses.
     names = sorted(found.keys() & SUBSETS or found.keys() - {_UNUSED} or found)
     files = {name: [found[name][key] for key in sorted(found[name])] for name in names}

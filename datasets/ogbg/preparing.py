@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from algoray.datasets import order, tfds
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.ogbg import molecules
 from algoray.datasets.ogbg.molecules import ATOM_CODES, BOND_CODES, MAX_ATOMS, TASKS, Molecules
@@ -229,6 +230,7 @@ CORPUS = Corpus(
     "ogbg",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=0.04, cache_gb=0.3),
     downloads=[
         Download(
             "https://snap.stanford.edu/ogb/data/graphproppred/csv_mol_download/pcba.zip",

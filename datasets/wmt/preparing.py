@@ -13,6 +13,7 @@ import numpy as np
 from algoray.datasets import subwords, tfds, unpacking
 from algoray.datasets.cache import Cache
 from algoray.datasets.corpus import Corpus, Job, Output, Plan, Request
+from algoray.datasets.disk import Sizes
 from algoray.datasets.download import Download
 from algoray.datasets.ragged import to_lists
 from algoray.datasets.source_files import walk
@@ -102,7 +103,7 @@ def _read_lines(
 
 
 def _find_texts(request: Request, holdout: float) -> _Found:
-    splits = texts.find(request.source, request.scratch)
+    splits = texts.find(request)
     if holdout:
         pool = next((split for split in splits if splits[split]), "train")
         splits = {"train": splits[pool], "test": splits["test"] if pool != "test" else []}
@@ -232,6 +233,7 @@ CORPUS = Corpus(
     "wmt",
     revision=1,
     plan=_plan,
+    sizes=Sizes(source_gb=1.9, cache_gb=1, unpacked_gb=2),
     downloads=[Download(url, f"sha256:{digest}") for url, digest in _ARCHIVES.items()],
     options=["holdout", "tokenizer"],
     needs={"sentencepiece": "wmt"},

@@ -5,12 +5,12 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from algoray.datasets import unpacking
+from algoray.datasets.corpus import Request
 from algoray.datasets.source_files import walk
 from algoray.runner.errors import UsageError
 
@@ -124,8 +124,9 @@ def _plain(path: Path, scratch: Path) -> Path:
     return plain
 
 
-def find(source: Path, scratch: Path) -> dict[str, list[Parallel]]:
+def find(request: Request) -> dict[str, list[Parallel]]:
     """Return each split's texts, unpacking the archives that have not been."""
+    source, scratch = request.source, request.scratch
     files = list(walk(source))
     loose = {stem for stem, sides in _by_stem(files).items() if len(sides) == 2}
     archives = [
@@ -135,9 +136,8 @@ def find(source: Path, scratch: Path) -> dict[str, list[Parallel]]:
         or (stem := _ARCHIVES.get(path.name.lower().partition(".")[0])) not in {None, *loose}
         or (stem == VALIDATION and TEST not in loose)
     ]
-    with ThreadPoolExecutor() as threads:
-        for folder in threads.map(lambda path: unpacking.unpack(path, scratch, _side), archives):
-            files += walk(folder)
+    for folder in unpacking.unpack_all(archives, request, _side):
+        files += walk(folder)
     found = _by_stem(files)
     # Other texts only stand in: the publisher's folders hold many that must not be trained on.
     train = [stem for stem in TRAINING if stem in found] or sorted(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.system.files import write_atomically
@@ -20,7 +20,10 @@ from algoray.runner.system.files import write_atomically
 SCHEMES = ("s3", "gs")
 # How long a call waits for a bucket that is out of service.
 OUTAGE_S = 600.0
-_BLOCK_BYTES = 1 << 24
+# Four of the parts in which pyarrow uploads to S3, which go side by side.
+_BLOCK_BYTES = 40 << 20
+# Google's client would retry for 15 minutes by itself, whatever our own limits.
+_GOOGLE_RETRY_S = 3
 _REREADS = 20
 # pyarrow raises a plain OSError for all of these, so only the text tells them from a refusal.
 _BUSY = re.compile(
@@ -175,6 +178,12 @@ def _through_outages(
     return patient
 
 
+class StoredFile(NamedTuple):
+    name: str
+    bytes: int
+    mtime_ns: int
+
+
 class Bucket(Store):
     """A folder behind one of pyarrow's file systems.
 
@@ -200,7 +209,11 @@ class Bucket(Store):
 
     @_through_outages
     def _connect(self) -> Any:
-        return self._fs.FileSystem.from_uri(self.location)  # It may ask for the bucket's region.
+        url = urllib.parse.urlsplit(self.location)
+        if url.scheme == "gs" and "retry_limit_seconds" not in url.query:
+            options = filter(None, [url.query, f"retry_limit_seconds={_GOOGLE_RETRY_S}"])
+            url = url._replace(query="&".join(options))
+        return self._fs.FileSystem.from_uri(url.geturl())  # It may ask for the bucket's region.
 
     def _key(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}".rstrip("/")
@@ -210,11 +223,17 @@ class Bucket(Store):
         return list(self._files.get_file_info(selector))
 
     @_through_outages
-    def _keys(self, name: str) -> list[str]:
+    def files(self, name: str) -> list[StoredFile]:
         """Return the file of that name, or all files in the folder of that name."""
-        if self._files.get_file_info(self._key(name)).is_file:
-            return [self._key(name)]
-        return [entry.path for entry in self._listing(name, recursive=True) if entry.is_file]
+        itself = self._files.get_file_info(self._key(name))
+        entries = [itself] if itself.is_file else self._listing(name, recursive=True)
+        files = [
+            StoredFile(entry.path.removeprefix(self._key("") + "/"), entry.size, entry.mtime_ns)
+            for entry in entries
+            if entry.is_file
+        ]
+        # An object may have a name that, as a path, would lead out of the local copy.
+        return [file for file in files if not {"", ".."} & {*file.name.split("/")}]
 
     @_through_outages
     def _download(self, key: str, file: IO[bytes]) -> bool:
@@ -223,12 +242,15 @@ class Bucket(Store):
             file.seek(0)
             file.truncate()
             try:
-                with self._files.open_input_file(key) as stream:
-                    size = stream.size()
-                    shutil.copyfileobj(stream, file, _BLOCK_BYTES)
+                stream = self._files.open_input_file(key)
             except FileNotFoundError:
                 return False
+            try:
+                with stream:
+                    size = stream.size()
+                    shutil.copyfileobj(stream, file, _BLOCK_BYTES)
             except OSError as error:
+                # Google Cloud Storage also says "not found" of a version that has been replaced.
                 if not _GONE.search(str(error)):
                     raise
                 continue
@@ -244,14 +266,21 @@ class Bucket(Store):
     def _upload(self, name: str, file: IO[bytes]) -> None:
         file.seek(0)
         with self._files.open_output_stream(self._key(name), compression=None) as stream:
-            shutil.copyfileobj(file, stream, _BLOCK_BYTES)
+            while block := file.read(_BLOCK_BYTES):
+                stream.write(block)
+                if len(block) == _BLOCK_BYTES:
+                    stream.flush()  # Else pyarrow would queue the whole file in memory for S3.
 
     def write(self, name: str, text: str | bytes) -> None:
         self._upload(name, io.BytesIO(text.encode() if isinstance(text, str) else text))
 
     @_through_outages
     def names(self, inside: str = "") -> list[str]:
-        return sorted(entry.base_name for entry in self._listing(inside, recursive=False))
+        # On Google Cloud Storage, a plain listing leaves out the folders that have no marker
+        # object, and uploads make none (apache/arrow issue 35993).
+        entries = self._listing(inside, recursive=self._files.type_name == "gcs")
+        below = (entry.path.removeprefix(self._key(inside)).strip("/") for entry in entries)
+        return sorted({path.partition("/")[0] for path in below if path})
 
     def remove(self, name: str) -> None:
         super().remove(name)
@@ -271,13 +300,13 @@ class Bucket(Store):
                 self._upload(path.relative_to(self.path).as_posix(), file)
 
     def pull(self, name: str, only: Collection[str] = ()) -> None:
-        for key in self._keys(name):
-            if only and key.rpartition("/")[2] not in only:
+        for stored in self.files(name):
+            path = self.path / stored.name
+            if only and path.name not in only:
                 continue
-            path = self.path / key.removeprefix(self._key("")).lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
-                found = self._download(key, file)
+                found = self._download(self._key(stored.name), file)
             if not found:
                 path.unlink()
 

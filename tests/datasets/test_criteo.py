@@ -1,10 +1,13 @@
+import datetime
 import gzip
 import zipfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from algoray.datasets.criteo import lines, preparing
+from algoray.datasets.criteo import lines, parquet, preparing
 from algoray.datasets.criteo.batches import ClickLogs
 from algoray.datasets.preparation import prepare
 from algoray.runner.data import BatchShard
@@ -106,8 +109,25 @@ def test_a_bad_line_is_named(tmp_path, monkeypatch, bad, complaint):
 def days(monkeypatch):
     """Three days, with the official cuts scaled down to pieces of 5 lines."""
     monkeypatch.setattr(preparing, "PIECE_ROWS", 5)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 3)
     monkeypatch.setitem(preparing.OFFICIAL_ROWS, "test", 10)
     return {2: range(13), 10: range(13, 30), 23: range(100, 119)}
+
+
+def as_table(text):
+    """Return lines as the publisher's Parquet holds them."""
+    fields = zip(*(row.split("\t") for row in text.splitlines()), strict=True)
+    columns = [pa.array([value or None for value in field], pa.string()) for field in fields]
+    counts = [column.cast(pa.int32()) for column in columns[:14]]
+    return pa.table([*counts, *columns[14:]], names=parquet.COLUMNS)
+
+
+def write_parts(folder, day, table, rows=7):
+    date = datetime.date(2015, 2, 15) + datetime.timedelta(day)
+    (home := folder / f"data/day={date}").mkdir(parents=True)
+    for number, start in enumerate(range(0, len(table), rows)):
+        pq.write_table(table.slice(start, rows), home / f"part-{number:05}-0a.c000.snappy.parquet")
+    return home
 
 
 def lay_out(folder, days, form):
@@ -115,7 +135,13 @@ def lay_out(folder, days, form):
     (folder / "notes.txt").write_text("stray")
     for day, numbers in days.items():
         packed = gzip.compress(numbered(numbers).encode())
-        if form == "zip":
+        if form == "parquet":
+            write_parts(folder, day, as_table(numbered(numbers)))
+        elif form == "parquet and text":
+            write_parts(folder, day, as_table(numbered(numbers[:: -1 if day == 23 else 1])))
+            if day == 23:
+                (folder / "day_23.gz").write_bytes(packed)
+        elif form == "zip":
             with zipfile.ZipFile(folder / "all.zip", "a") as archive:
                 archive.writestr(f"logs/day_{day}.gz", packed)
         elif form == "gzip":
@@ -126,7 +152,7 @@ def lay_out(folder, days, form):
     return folder
 
 
-@pytest.mark.parametrize("form", ["zip", "gzip", "official"])
+@pytest.mark.parametrize("form", ["zip", "gzip", "official", "parquet", "parquet and text"])
 def test_every_form_gives_the_official_splits_and_order(tmp_path, days, form):
     source = opened(tmp_path, lay_out(tmp_path / "raw", days, form))
     assert evaluated(source, "test") == list(range(100, 110))
@@ -134,6 +160,7 @@ def test_every_form_gives_the_official_splits_and_order(tmp_path, days, form):
         assert evaluated(source, "validation", batch_size, workers) == list(range(110, 119))
     assert len(set(evaluated(source, "eval_train")) & set(range(30))) == 12
     assert "data: 30 train rows, not 4,195,197,692" in source.departures
+    assert (preparing.UNKNOWN_SPLIT in source.departures) == (form == "parquet")
 
     epochs = [numbers_of(source.train_batch(1, index, BatchShard(30))) for index in range(2)]
     assert epochs[0] != epochs[1]
@@ -153,6 +180,40 @@ def test_workers_split_one_batch_and_an_epochs_rest_is_dropped(tmp_path, days):
         for number in numbers_of(source.train_batch(7, index, BatchShard(8, rank, 2)))
     ]
     assert drawn == epochs[0][:24] + epochs[1][:24]
+
+
+def test_parquet_gives_the_rows_of_the_same_text(tmp_path):
+    rng = np.random.default_rng(0)
+    counts, tokens = ["", -1, -3, 0, 7, 2**24 + 1, 2**31 - 1], ["", "-1", "68fd1e64", "00000000"]
+    text = "".join(
+        line(rng.integers(2), rng.choice(counts, 13), rng.choice(tokens, 26)) for _ in range(50)
+    )
+    # Other writers order the columns otherwise, and have other types for text.
+    table = as_table(text).select(parquet.COLUMNS[::-1])
+    table = table.set_column(0, table.column_names[0], table[0].fill_null("").dictionary_encode())
+    (piece,) = parquet.pieces(0, sorted(write_parts(tmp_path, 0, table).iterdir()), 100)
+    assert (
+        np.concatenate(list(piece.blocks())).tobytes() == lines.parse(text.encode(), "").tobytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        (None, "cannot be read as click logs"),
+        (as_table(line()).drop_columns("integer_feature_2"), "no column 'integer_feature_2'"),
+        (as_table(line(2)), "a number is out of range"),
+        (as_table(line(tokens=["abc"] * 26)), "cannot be read as click logs"),
+    ],
+)
+def test_a_bad_part_is_named(tmp_path, table, complaint):
+    bad = write_parts(tmp_path / "raw", 0, as_table(numbered(range(9)))) / "part-00002.parquet"
+    if table is None:
+        bad.write_text("version https://git-lfs.github.com/spec/v1")
+    else:
+        pq.write_table(table, bad)
+    with pytest.raises(UsageError, match=f"part-00002.parquet .*{complaint}"):
+        opened(tmp_path, tmp_path / "raw", holdout=0.5)
 
 
 def test_a_subset_needs_a_holdout(tmp_path):
