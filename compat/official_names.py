@@ -42,9 +42,9 @@ def may_come_from_a_fork(member: Sequence[str]) -> bool:
     Not its models: they are not the ones being trained, so `isinstance` would quietly say no.
     """
     name = ".".join(member)
-    if not member or member[0] in OURS or official_workloads.classes_in(name) is not None:
+    if not member or member[0] in OURS or official_workloads.members_of(name) is not None:
         return False
-    return member[0] != "workloads" or not member[-1].endswith(("model", "models", "workloads"))
+    return member[0] != "workloads" or not member[-1].endswith(("model", "models"))
 
 
 class _Importer(importlib.abc.Loader):
@@ -57,7 +57,7 @@ class _Importer(importlib.abc.Loader):
             return None
         if member in OURS:
             return ModuleSpec(name, Alias(lambda: importlib.import_module(OURS[member])))
-        if not member or official_workloads.classes_in(member) is not None:
+        if not member or official_workloads.members_of(member) is not None:
             return ModuleSpec(name, self, is_package=True)
         if alias := self._from_fork(name):
             return ModuleSpec(name, alias)
@@ -67,7 +67,7 @@ class _Importer(importlib.abc.Loader):
         )
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(official_workloads.classes_in(module.__name__.partition(".")[2]) or {})
+        vars(module).update(official_workloads.members_of(module.__name__.partition(".")[2]) or {})
 
 
 def take_modules(packages: Sequence[str]) -> dict[str, ModuleType]:

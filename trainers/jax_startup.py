@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ def start(hardware: Hardware, peers: Peers, cleanup: ExitStack) -> list[str]:
         jax_threefry_partitionable=True,
         jax_disable_most_optimizations=hardware.quick_compile,
     )
-    _choose_cache(hardware, cleanup)
+    _choose_cache(cache_folder(hardware, peers.workers), cleanup)
     if peers.workers > 1:
         _join(hardware, peers, cleanup)
     try:
@@ -120,17 +121,29 @@ def _drop_devices() -> None:
     jax_mesh.forget()
 
 
-def _choose_cache(hardware: Hardware, cleanup: ExitStack) -> None:
+def cache_folder(hardware: Hardware, workers: int) -> Path | None:
+    """Return where compiled code is kept, if it is.
+
+    Only process 0 writes to JAX's cache, on its own node, and on a hit it does not compile. The
+    other processes would then wait for ever for its part of the autotuning that XLA shares out
+    among them on GPUs (`xla_gpu_shard_autotuning`).
+    """
+    if hardware.compile_cache is None or (hardware.gpu and workers > 1):
+        return None
+    return hardware.compile_cache / "jax"
+
+
+def _choose_cache(folder: Path | None, cleanup: ExitStack) -> None:
     from jax.experimental.compilation_cache import compilation_cache
 
     compilation_cache.reset_cache()
     cleanup.callback(compilation_cache.reset_cache)
     # Said either way, since a cache named in the environment would shorten the clock unseen.
-    _configure(cleanup, jax_enable_compilation_cache=hardware.compile_cache is not None)
-    if hardware.compile_cache:
+    _configure(cleanup, jax_enable_compilation_cache=folder is not None)
+    if folder:
         _configure(
             cleanup,
-            jax_compilation_cache_dir=str(hardware.compile_cache / "jax"),
+            jax_compilation_cache_dir=str(folder),
             jax_persistent_cache_min_compile_time_secs=0,
         )
 

@@ -9,6 +9,7 @@ from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.import_resolver import ImportResolver
 from algoray.compat.code.source_scan import SourceScan
 from algoray.compat.code.traits import Traits
+from algoray.compat.official_workloads import UNOFFICIAL_MODULE
 
 # Attributes that only our workloads have.
 _OUR_ATTRIBUTES = {"facts", "setup", "batches", "predict", "finish_batch", "warn", "evaluator"}
@@ -37,6 +38,12 @@ def obstacles(bundle: Bundle, traits: Traits) -> Iterator[str]:
             elif parts[0] == "algorithmic_efficiency":
                 yield f"{file} imports {asked.name}; that package is now called algoperf."
         for asked in said[path].imports():
+            modules = [asked.name, *(f"{asked.name}.{member}" for member in asked.members)]
+            if any(module.endswith(f".{UNOFFICIAL_MODULE}") for module in modules):
+                yield (
+                    f"{file} imports the module of BaseDeepspeechLibrispeechWorkload, which the "
+                    "official runner does not have. Use LibriSpeechDeepSpeechWorkload."
+                )
             found = None if asked.level else around.find(path, asked)
             if found and found not in (around.at(b, asked.name.split(".")) for b in official_path):
                 way = _way(found, bundle)

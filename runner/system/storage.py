@@ -187,8 +187,8 @@ class StoredFile(NamedTuple):
 class Bucket(Store):
     """A folder behind one of pyarrow's file systems.
 
-    A write replaces a whole object once its stream is closed, and is then seen by all. A read is
-    not one request: pyarrow asks for the size and then for ranges, perhaps of a newer object.
+    A write replaces a whole object once its stream is closed, and is then seen by all. A read from
+    S3 is not one request: pyarrow asks for the size and then for ranges, perhaps of a newer object.
     """
 
     remote = True
@@ -200,6 +200,7 @@ class Bucket(Store):
         self.location = uri
         self.server = urllib.parse.urlsplit(uri)._replace(path="").geturl()
         self._fs = fs
+        self._is_google = uri.lower().startswith("gs:")
         if known:
             _reached.add(self.server)
         try:
@@ -210,7 +211,7 @@ class Bucket(Store):
     @_through_outages
     def _connect(self) -> Any:
         url = urllib.parse.urlsplit(self.location)
-        if url.scheme == "gs" and "retry_limit_seconds" not in url.query:
+        if self._is_google and "retry_limit_seconds" not in url.query:
             options = filter(None, [url.query, f"retry_limit_seconds={_GOOGLE_RETRY_S}"])
             url = url._replace(query="&".join(options))
         return self._fs.FileSystem.from_uri(url.geturl())  # It may ask for the bucket's region.
@@ -242,21 +243,27 @@ class Bucket(Store):
             file.seek(0)
             file.truncate()
             try:
-                stream = self._files.open_input_file(key)
+                stream = self._open(key)
             except FileNotFoundError:
                 return False
             try:
                 with stream:
-                    size = stream.size()
                     shutil.copyfileobj(stream, file, _BLOCK_BYTES)
+                    if self._is_google or self._is_unchanged(key, stream, file.tell()):
+                        return True
             except OSError as error:
-                # Google Cloud Storage also says "not found" of a version that has been replaced.
                 if not _GONE.search(str(error)):
                     raise
-                continue
-            if self._files.get_file_info(key).size == size == file.tell():
-                return True
         raise OSError(f"{key} was replaced each of the {_REREADS} times that it was read")
+
+    def _open(self, key: str) -> Any:
+        if self._is_google:
+            # One request, for one version. A seekable file would hide its errors as "closed".
+            return self._files.open_input_stream(key, compression=None)
+        return self._files.open_input_file(key)
+
+    def _is_unchanged(self, key: str, stream: Any, bytes_read: int) -> bool:
+        return bool(self._files.get_file_info(key).size == stream.size() == bytes_read)
 
     def read(self, name: str) -> bytes | None:
         content = io.BytesIO()
@@ -278,7 +285,7 @@ class Bucket(Store):
     def names(self, inside: str = "") -> list[str]:
         # On Google Cloud Storage, a plain listing leaves out the folders that have no marker
         # object, and uploads make none (apache/arrow issue 35993).
-        entries = self._listing(inside, recursive=self._files.type_name == "gcs")
+        entries = self._listing(inside, recursive=self._is_google)
         below = (entry.path.removeprefix(self._key(inside)).strip("/") for entry in entries)
         return sorted({path.partition("/")[0] for path in below if path})
 

@@ -172,24 +172,6 @@ def reads_content(request):
     return line.startswith(b"GET ") and (b"/storage/v1/" not in line or b"alt=media" in line)
 
 
-def test_a_file_whose_version_goes_while_it_is_read_is_not_taken_for_missing(bucket, gate):
-    """The emulator ignores the version that is asked for, so a deletion stands in for that."""
-
-    def delete_for_one_request(request):
-        if reads_content(request):
-            direct.remove("file")
-            gate.before = write_anew
-
-    def write_anew(_):
-        gate.before = lambda _: None
-        direct.write("file", "new")
-
-    with storage.opened(bucket) as direct, storage.opened(gate.uri) as gated:
-        direct.write("file", "old")
-        gate.before = delete_for_one_request
-        assert gated.read("file") == b"new"
-
-
 @pytest.mark.parametrize("new", ["a much longer text", "a", None])
 def test_a_file_that_is_replaced_while_it_is_read_is_never_cut(new, bucket, gate):
     def replace(request):

@@ -125,6 +125,16 @@ class SpeechSizes:
     # The weight of each new batch in the running statistics.
     momentum: float = 0.001
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The switches, as the official workload object shows them."""
+        return {
+            "use_specaug": True,
+            "use_post_layer_norm": True,
+            "use_gelu": False,
+            "attention_temperature": 1.0,
+        }
+
 
 Sizes = TypeVar("Sizes", bound=SpeechSizes)
 
@@ -156,7 +166,7 @@ def speech_facts(model: Sizes, targets: tuple[float, float], **own: Any) -> Fact
         model=model,
         shrink=_shrink,
         dropout_rate=0.1,
-        attributes={"use_specaug": True},
+        attributes=model.attributes,
         needs={"sentencepiece": "librispeech"},
         **own,
     )
@@ -166,11 +176,13 @@ def variant(
     base: Facts[Sizes], name: str, summary: str, targets: tuple[float, float], **model: Any
 ) -> Facts[Sizes]:
     """Return the base workload with other switches, and its own validation and test targets."""
+    sizes = replace(base.model, **model)
     return replace(
         base,
         name=f"{base.name}_{name}",
         summary=f"{base.name} with {summary}",
         kind="variant",
         target=Target("wer", *targets, higher_is_better=False),
-        model=replace(base.model, **model),
+        model=sizes,
+        attributes=sizes.attributes,
     )

@@ -91,7 +91,16 @@ FACTS = Facts(
     kernels=Kernels(compile_model=True, compile_loss=True, jax_memory_fraction=0.8),
     supports_bf16=True,
     reference_step_s={"jax": 0.386, "pytorch": 0.321},
-    attributes={**ATTRIBUTES, "use_glu": False, "use_post_layer_norm": False, "use_map": False},
+    attributes={
+        **ATTRIBUTES,
+        "use_glu": False,
+        "use_post_layer_norm": False,
+        "use_map": False,
+        # The official class inherits these from the ResNet's, and does not use them.
+        "use_gelu": False,
+        "use_silu": False,
+        "bn_init_scale": 0.0,
+    },
 )
 
 

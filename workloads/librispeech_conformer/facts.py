@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from algoray.runner.facts import Difference, Kernels
 from algoray.workloads.common import speech
@@ -24,6 +25,14 @@ class Conformer(speech.SpeechSizes):
     @property
     def heads(self) -> int:
         return max(self.width // 64, 2)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes | {
+            "use_post_layer_norm": self.use_post_layer_norm,
+            "use_gelu": self.use_gelu,
+            "attention_temperature": self.attention_temperature,
+        }
 
 
 _DIFFERENCES = (

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from algoray.runner.facts import Difference, Kernels
 from algoray.workloads.common import speech
@@ -19,6 +20,17 @@ class DeepSpeech(speech.SpeechSizes):
     @property
     def feed_forward_layers(self) -> int:
         return -(-self.layers // 2)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes | {
+            "use_tanh": self.activation == "tanh",
+            "enable_residual_connections": self.residual,
+            "enable_decoder_layer_norm": not self.layer_norm_inside,
+            "layernorm_everywhere": self.layer_norm_inside,
+            "freq_mask_count": self.frequency_masks,
+            "time_mask_count": self.time_masks,
+        }
 
 
 _DIFFERENCES = (

@@ -37,6 +37,11 @@ class Sizes:
     glu: bool = False
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        """The switches, as the official workload object shows them; each model adds its own."""
+        return {"pre_ln": self.pre_ln, "attention_temp": self.attention_temp, "glu": self.glu}
+
+    @property
     def head_width(self) -> int:
         return self.width // self.heads
 
@@ -92,6 +97,7 @@ FACTS = Facts(
     dataset=Translations(),
     metric=Bleu(),
     model=Sizes(),
+    attributes=Sizes().attributes,
     shrink=_shrink,
     differences=_DIFFERENCES,
     dropout_rate=0.1,
@@ -110,6 +116,7 @@ def _variant(name: str, summary: str, targets: tuple[float, float], model: Sizes
         kind="variant",
         target=Target("bleu", *targets, higher_is_better=True),
         model=model,
+        attributes=model.attributes,
     )
 
 

@@ -185,6 +185,10 @@ class Transformer(_Layer):
 class Workload(JaxWorkload[Sizes]):
     output_key = "shared_embedding"
 
+    @property
+    def activation(self) -> Any:
+        return getattr(nn, self.facts.model.activation)
+
     def _model(self, how: Pass) -> Transformer:
         return Transformer(_Run(self.facts.model, self.dtype, how))
 

@@ -221,6 +221,10 @@ class Workload(TorchWorkload[Sizes]):
         super().__init__(facts, setup)
         self.stays_in_eval_mode = facts.keeps_faults
 
+    @property
+    def activation(self) -> Any:
+        return getattr(functional, self.facts.model.activation)
+
     def build(self) -> nn.Module:
         return Transformer(self.facts.model)
 
