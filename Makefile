@@ -4,7 +4,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 # A Ray keeps two cores busy by itself, so these run alone.
 ON_RAY := tests/cluster tests/compat/test_other_nodes.py tests/test_benchmarks.py
 
-.PHONY: setup demo test test-slow test-release test-oldest-ray lint gpu-check
+.PHONY: setup demo test test-slow test-release test-oldest-ray test-newest-jax a100 lint gpu-check
 
 setup: .venv/installed
 
@@ -23,16 +23,40 @@ test-slow: setup
 	$(BIN)/pytest -m "slow and not release" $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
 	$(BIN)/pytest -m "slow and not release" $(ON_RAY)
 
-test-release: setup
+test-release: setup .venv/xla-cuda
 	$(BIN)/pytest -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
 	$(BIN)/pytest -m release $(ON_RAY)
-	$(MAKE) test-oldest-ray
+	$(MAKE) test-oldest-ray test-newest-jax
 
 # The oldest Ray that is supported, in front of the one that is installed.
 OLDEST_RAY := $(CURDIR)/.venv/ray-2.59
 test-oldest-ray: setup
 	test -d $(OLDEST_RAY) || $(BIN)/pip install --quiet --no-deps --target $(OLDEST_RAY) 'ray==2.59.*'
 	PYTHONPATH=$(OLDEST_RAY):$(CURDIR) $(BIN)/pytest -m "not release" tests/cluster
+
+# The newest JAX that is supported needs Python 3.12. This environment also lacks what a borrowed
+# GPU machine may lack, and `gpu-check` must do without.
+NEWEST := .venv/python-3.12
+$(NEWEST)/installed: pyproject.toml
+	test -d $(NEWEST) || micromamba create --quiet --yes --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python=3.12 pip
+	$(NEWEST)/bin/pip install --quiet --editable '.[jax,torch,workloads]' 'jax==0.11.*' pytest hypothesis pytest-timeout
+	$(NEWEST)/bin/pip uninstall --quiet --yes ray tensorflow-datasets ruamel.yaml
+	touch $@
+
+test-newest-jax: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest -m "not release" -k jax tests/trainers tests/algorithms tests/formats
+	rm -f $(NEWEST)/gpu-check.json
+	$(MAKE) gpu-check BIN=$(NEWEST)/bin ARGS="--tiny --minutes 30 --out $(NEWEST)/gpu-check.json"
+
+# XLA's compiler for GPUs, in a folder of its own so that no other test's JAX loads it.
+.venv/xla-cuda: .venv/installed
+	rm -rf $@
+	jax=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && $(BIN)/pip install --quiet --no-deps \
+		--target $@ jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax \
+		'nvidia-cuda-nvcc==13.0.*' 'nvidia-cuda-crt==13.0.*' 'nvidia-nvvm==13.0.*'
+
+a100: .venv/xla-cuda
+	PYTHONPATH=.venv/xla-cuda $(BIN)/python benchmarks/cpu_proofs/a100.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from local_gcs import LocalGcs
 from local_s3 import LocalS3
 
 from algoray.algorithms.starter import write_starter
@@ -45,6 +46,7 @@ EDIT = (
 # their command line.
 RAY_FAULTS = {"RayTrainWorker": 6, "TrainController": 1, "MemoryMailbox": 1, "raylet/raylet": 1}
 FAULTS = {"driver": 2, "SIGTERM to all": 2, "deleted trial": 1, "code edit": 1}
+SERVERS = {"s3": LocalS3, "gs": LocalGcs}
 TRIALS = [f"study_{study}/digits_%s/trial_{trial}" for study in (0, 1) for trial in (1, 2)]
 
 
@@ -82,16 +84,16 @@ class Sweep:
 
         return list(filter(has, self.trials))
 
-    def strike(self, fault: str, rng: random.Random, s3: LocalS3 | None) -> bool:
+    def strike(self, fault: str, rng: random.Random, server: LocalS3 | LocalGcs | None) -> bool:
         """Bring the fault about, and say whether there was something to strike."""
         assert self.driver
         top = psutil.Process(self.driver.pid)
         family = [top, *top.children(recursive=True)]
         if fault == "storage outage":
-            assert s3
-            s3.__exit__()
+            assert server
+            server.__exit__()
             time.sleep(rng.uniform(3, 20))
-            s3.__enter__()
+            server.__enter__()
         elif fault == "code edit":
             if not self._having("config.json"):
                 return False
@@ -130,10 +132,14 @@ class Sweep:
         return found
 
 
-def disturb(sweep: Sweep, options: Any, s3: LocalS3 | None) -> collections.Counter[str]:
+def disturb(
+    sweep: Sweep, options: Any, server: LocalS3 | LocalGcs | None
+) -> collections.Counter[str]:
     rng, struck = random.Random(options.seed), collections.Counter[str]()
     weights = (
-        FAULTS | ({} if options.in_process else RAY_FAULTS) | ({"storage outage": 2} if s3 else {})
+        FAULTS
+        | ({} if options.in_process else RAY_FAULTS)
+        | ({"storage outage": 2} if server else {})
     )
     driver = sweep.start()
     while struck.total() < options.faults:
@@ -148,7 +154,7 @@ def disturb(sweep: Sweep, options: Any, s3: LocalS3 | None) -> collections.Count
             if not in_training or Path(os.environ["CHAOS_SLOW"]).stat().st_mtime > since + 0.5:
                 due = min(due, time.monotonic() + delay_s)
             with contextlib.suppress(psutil.Error):
-                if time.monotonic() > due and sweep.strike(fault, rng, s3):
+                if time.monotonic() > due and sweep.strike(fault, rng, server):
                     break
             time.sleep(0.1)
         struck[fault] += 1
@@ -164,7 +170,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--framework", choices=["jax", "pytorch"], default="pytorch")
     parser.add_argument(
-        "--bucket", action="store_true", help="results on a local S3 server (minio)"
+        "--bucket", choices=SERVERS, help="results on minio, or on Google's emulator"
     )
     parser.add_argument("--in-process", action="store_true", help="without Ray, and its faults")
     parser.add_argument("--log", default="/dev/null", help="a file for what the sweep prints")
@@ -174,20 +180,23 @@ def main() -> None:
             Path(stack.enter_context(tempfile.TemporaryDirectory())),
             stack.enter_context(Path(options.log).open("w")),
         )
-        s3 = stack.enter_context(LocalS3(folder / ".s3")) if options.bucket else None
-        os.environ |= {"CHAOS_SLOW": str(slow := folder / ".slow"), **(s3.variables if s3 else {})}
+        server = options.bucket and stack.enter_context(SERVERS[options.bucket](folder / ".bucket"))
+        os.environ |= {
+            "CHAOS_SLOW": str(slow := folder / ".slow"),
+            **(server.variables if server else {}),
+        }
         (project := folder / "project").mkdir()
         file, _ = write_starter(project / "mine", options.framework)
         file.write_text(file.read_text() + SLOWING)
         alone = argparse.Namespace(**vars(options) | {"in_process": True})
         calm = Sweep(project, str(folder / "calm"), alone, log)
-        chaos = Sweep(project, s3.uri if s3 else str(folder / "chaos"), options, log)
+        chaos = Sweep(project, server.uri if server else str(folder / "chaos"), options, log)
         if calm.start().wait():
             sys.exit("The undisturbed sweep failed.")
         slow.touch()
         start = time.monotonic()
         stack.callback(lambda: chaos.driver and chaos.driver.kill())
-        struck = disturb(chaos, options, s3)
+        struck = disturb(chaos, options, server)
         slow.unlink()
         # The command that the last fault met may still fail; the next one must not.
         if chaos.driver and chaos.driver.wait() and chaos.start().wait():

@@ -38,10 +38,11 @@ def test_overhead_compares_both_frameworks_on_one_worker_and_two():
     "flags",
     [
         "--framework pytorch --faults 8 --seed 0",
-        "--framework jax --faults 6 --seed 1 --bucket",
+        "--framework jax --faults 6 --seed 1 --bucket s3",
         "--framework pytorch --faults 32 --seed 2 --in-process",
         "--framework jax --faults 32 --seed 3 --in-process",
-        "--framework pytorch --faults 22 --seed 4 --in-process --bucket",
+        "--framework pytorch --faults 22 --seed 4 --in-process --bucket s3",
+        "--framework pytorch --faults 12 --seed 5 --in-process --bucket gs",
     ],
 )
 def test_a_hundred_faults_lose_no_trial_and_no_row(flags):

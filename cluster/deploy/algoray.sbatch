@@ -9,6 +9,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=a100:4
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive alone does not give.
+#SBATCH --mem=0
 #SBATCH --time=48:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -44,8 +46,8 @@ address=$head_ip:6379
 # Slurm ends a job by signalling all its processes, and Ray must outlive the last checkpoint.
 # Ray is told of the GPUs, or it would take a node with a broken driver for one without any.
 start_ray() {
-  srun --nodes=1 --ntasks=1 --nodelist="$1" env --block-signal=TERM ray start --block "${@:2}" \
-    ${SLURM_GPUS_ON_NODE:+--num-gpus="$SLURM_GPUS_ON_NODE"} &
+  srun --nodes=1 --ntasks=1 --nodelist="$1" env --block-signal=TERM,USR1,USR2 \
+    ray start --block "${@:2}" ${SLURM_GPUS_ON_NODE:+--num-gpus="$SLURM_GPUS_ON_NODE"} &
 }
 start_ray "${hosts[0]}" --head --node-ip-address="$head_ip" --port=6379 \
   --include-dashboard=false --disable-usage-stats

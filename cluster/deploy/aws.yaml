@@ -15,6 +15,10 @@ docker:
     - --ulimit nofile=65536:65536
     - --shm-size=64g  # NCCL and the loaders pass data through shared memory
 
+# For a private image in ECR, let both roles read it (AmazonEC2ContainerRegistryReadOnly), and use:
+#   - aws ecr get-login-password --region us-east-1 | docker login -u AWS --password-stdin REGISTRY
+initialization_commands: []
+
 # Every node needs the token.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
@@ -54,7 +58,8 @@ available_node_types:
       #   {"Effect": "Allow", "Action": "iam:PassRole", "Resource": "arn:aws:iam::ACCOUNT:role/WORKERS"}
       IamInstanceProfile: {Name: CHANGE}
       BlockDeviceMappings:
-        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
+        # The head prepares the data. Criteo needs its source, and a piece for each core.
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3}}
   a100:
     min_workers: 0
     max_workers: 4

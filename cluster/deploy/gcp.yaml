@@ -15,6 +15,11 @@ docker:
     - --ulimit nofile=65536:65536
     - --shm-size=64g  # NCCL and the loaders pass data through shared memory
 
+# For a private image in Artifact Registry, let both service accounts read it, and add this line
+# here and to the initialization_commands of `a100`, which take the place of these:
+#   - gcloud auth configure-docker REGISTRY --quiet
+initialization_commands: []
+
 # Every node needs the token.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
@@ -54,7 +59,9 @@ available_node_types:
           autoDelete: true
           type: PERSISTENT
           initializeParams:
-            diskSizeGb: 200
+            # The head prepares the data. Criteo needs its source, and a piece for each core.
+            diskSizeGb: 1000
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
             sourceImage: CHANGE  # a Deep Learning VM image with Docker
   a100:
     min_workers: 0

@@ -2,6 +2,9 @@
 #   kubectl apply -f rayjob.yaml
 # It needs KubeRay 1.5.1 or later, which makes the token. There is no ingress: the dashboard is
 # reached only inside the Kubernetes cluster, with that token.
+# For a private image, make a secret with `kubectl create secret docker-registry NAME ...`. Name it
+# under both imagePullSecrets below, and under that of the namespace's default service account, with
+# which the pod that submits the job runs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -26,9 +29,12 @@ spec:
       enableIngress: false
       rayStartParams:
         num-cpus: "0"
+        # On a GPU node the image sees all the cards, and Ray would offer them as the head's.
+        num-gpus: "0"
         disable-usage-stats: "true"
       template:
         spec:
+          imagePullSecrets: []  # [{name: NAME}]
           containers:
             - name: head
               image: CHANGE/algoray:latest
@@ -43,6 +49,7 @@ spec:
           resources: '"{\"accelerator_type:A100\": 1}"'
         template:
           spec:
+            imagePullSecrets: []  # [{name: NAME}]
             # Time for a checkpoint when a pod is told to go.
             terminationGracePeriodSeconds: 150
             nodeSelector:

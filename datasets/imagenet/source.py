@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from algoray.datasets import order
@@ -29,9 +27,11 @@ from algoray.datasets.imagenet.store import (
 )
 from algoray.datasets.rows import RowSource
 from algoray.runner.data import Batch, BatchShard, Source, Split
+from algoray.runner.system.machine import local_cpus
+from algoray.runner.system.memory import usable_memory
 
 MIXUP_ALPHA = 0.2
-# Evaluation crops that no cache holds are kept only while so much of the machine's memory is free.
+# Evaluation crops that no cache holds are kept only while so much of the job's memory is free.
 _FREE_MEMORY_FRACTION = 0.25
 
 
@@ -169,10 +169,10 @@ class ImageSource(RowSource):
             (pixels,) = self._whole[split].whole(np.array([position]))
             return pipeline.evaluation_crop(pixels, self._recipe.side).astype(pipeline.dtype)
 
-        memory = psutil.virtual_memory()
-        roomy = memory.available > _FREE_MEMORY_FRACTION * memory.total
+        memory = usable_memory()
+        roomy = memory.available_bytes > _FREE_MEMORY_FRACTION * memory.total_bytes
         crops = self._crops[split] if roomy else dict(self._crops[split])
         missing = list(set(positions.tolist()) - crops.keys())
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        with ThreadPoolExecutor(min(local_cpus(), 8)) as threads:
             crops.update(zip(missing, threads.map(crop, missing), strict=True))
         return crops

@@ -111,6 +111,7 @@ def test_the_kuberay_job_has_a_token_no_ingress_and_a_command_that_parses(say, t
     job = YAML(typ="safe").load((tmp_path / "rayjob.yaml").read_text())["spec"]
     cluster = job["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["headGroupSpec"]["rayStartParams"]["num-gpus"] == "0"
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
     pod = cluster["workerGroupSpecs"][0]["template"]["spec"]
     (worker,) = pod["containers"]

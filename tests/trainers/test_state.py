@@ -255,6 +255,12 @@ def test_a_trial_leaves_its_process_as_it_found_it(framework, devices, tmp_path)
     assert settings() == before
 
 
+def test_several_workers_on_gpus_keep_no_compiled_code(tmp_path):
+    on_gpus = Hardware(RankInfo(), True, 1, 1, Setup(), Kernels(), tmp_path)
+    assert jax_startup.cache_folder(on_gpus, workers=1) == tmp_path / "jax"
+    assert jax_startup.cache_folder(on_gpus, workers=2) is None
+
+
 def test_gpu_settings_that_come_too_late_are_named(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     hardware = Hardware(RankInfo(), True, 1, 1, Setup(), Kernels(), None)

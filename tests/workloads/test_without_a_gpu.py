@@ -1,6 +1,7 @@
 """What a CPU can prove of the code paths that only GPUs take, at the full size."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -23,9 +24,15 @@ def one_in_ci(names, chosen):
     ]
 
 
-def proof(script, *arguments):
+def a100(*arguments):
+    if not (plugin := ROOT / ".venv/xla-cuda").exists():
+        pytest.skip("needs XLA's compiler for GPUs, which `make .venv/xla-cuda` installs")
+    return proof("a100", *arguments, PYTHONPATH=f"{plugin}{os.pathsep}{ROOT}")
+
+
+def proof(script, *arguments, **variables):
     command = [sys.executable, ROOT / f"benchmarks/cpu_proofs/{script}.py", *arguments]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
 
 
 @pytest.mark.parametrize("name", one_in_ci(FAKEABLE, "ogbg"))
@@ -53,12 +60,19 @@ def test_a_model_compiles_once_around_ddp(name):
     assert found["without_gradient"] == []
 
 
-@pytest.mark.parametrize("name", one_in_ci(SCORED, "criteo1tb"))
-def test_the_jax_step_lowers_for_cuda_and_only_adds_across_devices(name):
-    assert set(proof("jax_lowering", name)["collectives"]) == {"all-reduce"}
+@pytest.mark.release
+@pytest.mark.parametrize("cards", [4, 1])
+@pytest.mark.parametrize("name", SCORED)
+def test_jax_fits_an_a100_and_only_adds_across_cards(name, cards):
+    found = a100(name, "--cards", str(cards))
+    step, evaluation = found["step"], found["evaluation"]
+    assert found["micro_batches"] == (4 if cards == 1 and name != "ogbg" else 1)
+    assert 0 < max(step["gib"], evaluation["gib"]) < found["pool_gib"]
+    assert set(step["collectives"]) == ({"all-reduce"} if cards > 1 else set())
+    assert not evaluation["collectives"]
 
 
 @pytest.mark.release
-def test_micro_batches_move_no_rows_between_devices():
-    found = proof("jax_lowering", "criteo1tb", "--micro-batches", "2")
-    assert set(found["collectives"]) == {"all-reduce"}
+def test_micro_batches_move_no_rows_between_cards():
+    found = a100("criteo1tb", "--cards", "2")
+    assert (found["micro_batches"], set(found["step"]["collectives"])) == (2, {"all-reduce"})
