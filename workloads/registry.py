@@ -61,6 +61,21 @@ def find_facts(
     raise unknown("workload", name, [*(facts.name for facts in all_facts()), *loading.installed()])
 
 
+def distinct_names(given: Sequence[str]) -> list[str]:
+    """Return the names of these workloads, or refuse two of the user's own that share one."""
+    found: dict[str, loading.Origin | None] = {}
+    for each in given:
+        facts = find_facts(each)
+        origin = origin_of(facts)
+        other = found.setdefault(facts.name, origin)
+        if origin and other and origin.sha256 != other.sha256:
+            raise UsageError(
+                f"{other.place} and {origin.place} both define a workload named {facts.name!r}, "
+                "and their results would share a folder. Give each its own name."
+            )
+    return list(found)
+
+
 def origin_of(facts: Facts[Any]) -> loading.Origin | None:
     """Return what another process needs to know a workload of the user's own."""
     return facts.model if isinstance(facts.model, loading.Origin) else None

@@ -184,7 +184,13 @@ def _of_counts(
 
 def _mark_rivals(group: Group, times: Times, marks: dict[str, list[Mark]]) -> None:
     """Mark the scores that are relative to a result in doubt."""
-    doubts = ("not final", "may be too low", "unverified split", "unverified data")
+    doubts = (
+        "not final",
+        "unfinished trials",
+        "may be too low",
+        "unverified split",
+        "unverified data",
+    )
     for workload in (*group.scored, *group.held_out):
         doubted = [
             name
@@ -192,7 +198,7 @@ def _mark_rivals(group: Group, times: Times, marks: dict[str, list[Mark]]) -> No
             if any(mark.workload == workload and mark.name in doubts for mark in own)
         ]
         for name, results in times.items() if doubted else ():
-            if name not in doubted and workload in results and results[workload].median:
+            if name not in doubted and workload in results:
                 reason = f"its score is relative to a marked result of {some(doubted, 3)}"
                 marks[name].append(Mark("marked rival", reason, workload, sign="", warns=False))
 

@@ -123,6 +123,9 @@ def test_an_installed_packages_workload_is_found_by_its_name(tmp_path, monkeypat
         ("classes[:2_000]", "classes[:1_999]", "2,000 inputs and 1,999 targets"),
         ("classes[:2_000]", "classes[:2_000] - 1", "integer classes counted from 0"),
         ("points[:2_000]", "points[:2_000] * np.nan", "NaN or infinite"),
+        ("points[:2_000]", "points[:2_000] * 1e50", "float32 cannot hold"),
+        ("points[:2_000]", "(points[:2_000] * 2**40).astype(int)", "int32 cannot hold"),
+        ("classes[:2_000]", "classes[:2_000] + 1", "up to class 2, and its model has 2 outputs"),
     ],
 )
 def test_a_bad_definition_is_explained(tmp_path, old, new, complaint):
@@ -155,3 +158,66 @@ def test_a_function_of_the_workload_imports_what_lies_beside_its_file(tmp_path, 
         f"{file.read_text()}\ndef late():\n    import beside_the_workload as b\n    return b.ANSWER"
     )
     assert loading.find_origin(str(file)).definition.data.__globals__["late"]() == 3
+
+
+@both
+@pytest.mark.parametrize(("outputs", "refused"), [((4, 1), True), ((4, 4), False)])
+def test_a_function_that_pairs_all_examples_is_refused(framework, outputs, refused, tmp_path):
+    own_loss = REGRESSION.replace('"squared_error"', "lambda outputs, targets: outputs - targets")
+    (file := tmp_path / "mine.py").write_text(own_loss)
+    workload = algoray.load_workload(str(file), framework)
+    targets = (4,) if refused else outputs
+    arrays = [workload._on_device(np.ones(shape, np.float32)) for shape in (targets, outputs)]
+    if refused:
+        with pytest.raises(algoray.UsageError, match="compares each example with every other"):
+            workload.loss_fn(*arrays)
+    else:
+        assert workload.loss_fn(*arrays)["per_example"].shape == (4,)
+
+
+DROPPING = """
+import algoray, numpy as np
+from flax import linen
+from torch import nn
+
+class Jax(linen.Module):
+    @linen.compact
+    def __call__(self, x, train{argument}):
+        return linen.Dropout({rate}, deterministic=not train)(x + 0 * linen.Dense(1)(x))
+
+class Torch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unused, self.layer = nn.Linear(1, 1), nn.Dropout(0.5)
+
+    def forward(self, x{argument}):
+        return {dropped}
+
+x = np.ones((8, 500))
+WORKLOAD = algoray.CustomWorkload(
+    name="ones", data=lambda _: dict.fromkeys(["train", "validation"], (x, x)), target=0.1,
+    torch_model=Torch, jax_model=Jax, loss="squared_error",
+    budget_s=9, eval_period_s=9, step_hint=60, batch_size=8,
+)
+"""
+BY_ARGUMENT = {
+    "argument": ", dropout_rate=0.5",
+    "rate": "dropout_rate",
+    "dropped": "nn.functional.dropout(x, dropout_rate)",
+}
+BY_LAYER = {"argument": "", "rate": 0.5, "dropped": "self.layer(x)"}
+
+
+@both
+@pytest.mark.parametrize("form", [BY_ARGUMENT, BY_LAYER])
+@pytest.mark.parametrize("rate", [None, 0.0, 0.8])
+def test_dropout_is_the_models_own_unless_the_user_gives_a_rate(framework, form, rate, tmp_path):
+    (file := tmp_path / "mine.py").write_text(DROPPING.format(**form))
+    workload, key = algoray.load_workload(str(file), framework), np.zeros(2, np.uint32)
+    if rate is not None:
+        workload.ask_dropout_rate(rate)
+    params, state = workload.init_model_fn(key)
+    batch = next(workload.batches("train"))
+    outputs, _ = workload.model_fn(params, batch, state, ForwardPassMode.TRAIN, key, False, rate)
+    dropped = (np.array(outputs.tolist()) == 0).mean()
+    assert dropped == pytest.approx(0.5 if rate is None else rate, abs=0.03)

@@ -67,6 +67,9 @@ class BaseWorkload(spec.Workload, Generic[Model]):
                 "dropout_rate, but the target was set without that."
             )
 
+    def ask_dropout_rate(self, rate: float) -> None:
+        """Learn that the user gave the hyperparameter `dropout_rate`."""
+
     def attach_data(self, source: Source) -> None:
         """Learn what only the opened data can tell."""
 

@@ -15,6 +15,11 @@ from algoray.runner.errors import UsageError
 from algoray.workloads.custom.loading import Origin, users_code
 
 
+class CustomSource(ArraySource):
+    # Under cross-entropy, the outputs that the targets need.
+    classes = 0
+
+
 @dataclass(frozen=True)
 class CustomData:
     origin: Origin
@@ -44,7 +49,11 @@ class CustomData:
                 digest.update(array.data)
             if definition.loss == "cross_entropy":
                 _require_classes(definition.name, arrays["targets"])
-        source = ArraySource(splits, eval_train=len(splits["validation"]["inputs"]))
+                # A narrow type would wrap where a framework counts the classes in it.
+                arrays["targets"] = arrays["targets"].astype(np.int32, copy=False)
+        source = CustomSource(splits, eval_train=len(splits["validation"]["inputs"]))
+        if definition.loss == "cross_entropy":
+            source.classes = 1 + max(int(arrays["targets"].max()) for arrays in splits.values())
         source.fingerprint = digest.hexdigest()[:16]
         source.departures = [f"workload: your own, with the code {self.origin.sha256[:12]}"]
         return source
@@ -65,17 +74,33 @@ def _arrays(what: str, pair: Any) -> dict[str, NDArray[Any]]:
                 f"{what} has {key} of the type {array.dtype} and the shape {array.shape}. Give "
                 "an array of numbers with a row for each example."
             )
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise UsageError(f"{what} has {key} that are NaN or infinite. Remove or replace them.")
-        # Both frameworks then compute on the same values.
-        narrow = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name, array.dtype)
-        arrays[key] = np.ascontiguousarray(array, narrow)
+        arrays[key] = _in_32_bits(f"{what} has {key}", array)
     if len(arrays["inputs"]) != len(arrays["targets"]):
         raise UsageError(
             f"{what} has {len(arrays['inputs']):,} inputs and {len(arrays['targets']):,} targets. "
             "Give as many of each."
         )
     return arrays
+
+
+def _in_32_bits(what: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Return the values in a type on which both frameworks compute, if that can hold them."""
+    kind, dtype = array.dtype.kind, array.dtype.newbyteorder("=")
+    if kind == "f" and not np.isfinite(array).all():
+        raise UsageError(f"{what} that are NaN or infinite. Remove or replace them.")
+    if kind == "f" and dtype.itemsize > 4:
+        dtype, most = np.dtype(np.float32), float(np.finfo(np.float32).max)
+        least = -most
+    elif kind in "iu" and dtype not in (np.int8, np.uint8, np.int16):
+        dtype, least, most = np.dtype(np.int32), -(2**31), 2**31 - 1
+    else:
+        return np.ascontiguousarray(array, dtype)
+    if array.min().item() < least or array.max().item() > most:
+        raise UsageError(
+            f"{what} from {array.min()} to {array.max()}, which {dtype} cannot hold, and models "
+            "compute in 32 bits. Number such ids from 0, as numpy.unique does, or scale them down."
+        )
+    return np.ascontiguousarray(array, dtype)
 
 
 def _require_classes(name: str, targets: NDArray[Any]) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from algoray.runner.errors import UsageError
 from algoray.runner.spec import LossType
 
@@ -76,19 +78,37 @@ class CustomWorkload:
         found = {"loss": losses}
         if self.loss == "cross_entropy":
             found["accuracy"] = outputs.argmax(-1) == targets
-        found |= {name: metric(outputs, targets) for name, metric in self.metrics.items()}
+        found |= {name: _called(name, f, outputs, targets) for name, f in self.metrics.items()}
         return {name: for_each_example(name, v, len(outputs)) for name, v in found.items()}
 
     def own_losses(self, outputs: Any, targets: Any) -> Any:
         """Return the losses other than cross-entropy, which need no framework's functions."""
         if callable(self.loss):
-            return for_each_example("loss", self.loss(outputs, targets), len(outputs))
+            return for_each_example(
+                "loss", _called("loss", self.loss, outputs, targets), len(outputs)
+            )
         if outputs.shape != targets.shape:
             raise UsageError(
                 f"The outputs have the shape {tuple(outputs.shape)} and the targets "
                 f"{tuple(targets.shape)}. Give squared_error one shape for both."
             )
         return for_each_example("loss", (outputs - targets) ** 2, len(outputs))
+
+
+def _called(name: str, function: PerExample, outputs: Any, targets: Any) -> Any:
+    """Return the values of a user's function, unless it has paired every example with each other."""
+    values, examples = function(outputs, targets), len(outputs)
+    further_axes = tuple(getattr(values, "shape", ()))[1:]
+    if examples > 1 and examples in further_axes:
+        # The axis may be as long as the batch by chance, which a batch of another size shows.
+        rows = np.zeros(3 if examples == 2 else 2, np.int32)
+        if tuple(function(outputs[rows], targets[rows]).shape)[1:] != further_axes:
+            raise UsageError(
+                f"The workload's {name} has the shape {tuple(values.shape)}, so it compares each "
+                f"example with every other: the outputs have the shape {tuple(outputs.shape)} and "
+                f"the targets {tuple(targets.shape)}. Give both one shape, as outputs[:, 0] does."
+            )
+    return values
 
 
 def for_each_example(name: str, values: Any, examples: int) -> Any:

@@ -1,11 +1,13 @@
 """A workload of the user's own in JAX."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 
 from algoray.runner import spec
 from algoray.runner.data import Batch, BatchShard
@@ -13,7 +15,7 @@ from algoray.workloads.common.jax_classifier import cross_entropy, summed_loss
 from algoray.workloads.common.jax_workload import JaxWorkload
 from algoray.workloads.common.parameter_types import flax_type
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.custom.common import CustomBase, type_or_plain
+from algoray.workloads.custom.common import CustomBase, dropout_parameter, type_or_plain
 from algoray.workloads.custom.definition import accepted, for_each_example
 from algoray.workloads.custom.loading import Origin
 
@@ -24,12 +26,29 @@ class Workload(CustomBase, JaxWorkload[Origin]):
         return self.maker("jax_model")()
 
     def _switches(self, how: Pass) -> dict[str, Any]:
-        rate = how.dropout_rate if how.train else 0.0
-        return accepted(self._module.__call__, train=how.train, dropout_rate=rate)
+        call = self._module.__call__
+        return accepted(call, train=how.train) | self.dropout_argument(dropout_parameter(call), how)
+
+    @contextmanager
+    def _dropout_layers(self, rate: float | None) -> Iterator[list[nn.Dropout]]:
+        """Yield the dropout layers that get called, and give them this rate, unless it is None."""
+        layers: list[nn.Dropout] = []
+
+        def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
+                layers.append(context.module)
+                if rate is not None:
+                    object.__setattr__(context.module, "rate", rate)  # Modules are frozen.
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(intercept):
+            yield layers
 
     def init(self, rng: jax.Array) -> tuple[Any, Any]:
         inputs = self.source.train_batch(0, 0, BatchShard(1))["inputs"]
-        made = self._module.init(rng, jnp.asarray(inputs), **self._switches(Pass()))
+        with self._dropout_layers(None) as layers:
+            made = self._module.init(rng, jnp.asarray(inputs), **self._switches(Pass()))
+        self.require_dropout(bool(layers or dropout_parameter(self._module.__call__)))
         # Flax keeps the order in which the layers were made, which JAX's trees lose.
         self.output_key = list(made["params"])[-1]
         return made["params"], {key: made[key] for key in made if key != "params"} or None
@@ -47,13 +66,15 @@ class Workload(CustomBase, JaxWorkload[Origin]):
     def forward(
         self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass
     ) -> tuple[Any, Any]:
-        outputs, updated = self._module.apply(
-            {"params": params, **(model_state or {})},
-            batch["inputs"],
-            **self._switches(how),
-            rngs={"dropout": how.rng} if how.train else None,
-            mutable=list(model_state or ()),
-        )
+        takes_rate = dropout_parameter(self._module.__call__)
+        with self._dropout_layers(None if takes_rate or not how.train else self.layers_rate(how)):
+            outputs, updated = self._module.apply(
+                {"params": params, **(model_state or {})},
+                batch["inputs"],
+                **self._switches(how),
+                rngs={"dropout": how.rng} if how.train else None,
+                mutable=list(model_state or ()),
+            )
         moves = model_state and how.train and how.update_batch_norm
         return outputs, updated if moves else model_state
 
@@ -71,6 +92,7 @@ class Workload(CustomBase, JaxWorkload[Origin]):
             raise ValueError(
                 f"Targets {label_batch.shape} do not fit outputs {logits_batch.shape}."
             )
+        self.require_classes(logits_batch)
         losses = cross_entropy(label_batch, logits_batch, label_smoothing)
         return summed_loss(for_each_example("loss", losses, len(losses)), mask_batch)
 

@@ -16,15 +16,25 @@ from algoray.workloads.common.torch_classifier import summed_loss
 from algoray.workloads.common.torch_layers import update_batch_norm_fn
 from algoray.workloads.common.torch_workload import TorchWorkload
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.custom.common import CustomBase, type_or_plain
-from algoray.workloads.custom.definition import accepted, for_each_example
+from algoray.workloads.custom.common import CustomBase, dropout_parameter, type_or_plain
+from algoray.workloads.custom.definition import for_each_example
 from algoray.workloads.custom.loading import Origin
+
+_DROPOUT = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
+
+
+def _dropout_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, _DROPOUT)]
 
 
 class Workload(CustomBase, TorchWorkload[Origin]):
     def build(self) -> nn.Module:
         model: nn.Module = self.maker("torch_model")()
-        self._takes_rate = bool(accepted(model.forward, dropout_rate=0))
+        self._rate_parameter = dropout_parameter(model.forward)
+        self.require_dropout(bool(self._rate_parameter or _dropout_layers(model)))
         self._has_statistics = any(hasattr(module, "running_mean") for module in model.modules())
         return model
 
@@ -42,8 +52,10 @@ class Workload(CustomBase, TorchWorkload[Origin]):
         if how.train and self._has_statistics:
             for module in torch_sharding.bare(model).modules():
                 update_batch_norm_fn(module, how.update_batch_norm)
-        rate = {"dropout_rate": how.dropout_rate if how.train else 0.0} if self._takes_rate else {}
-        return model(batch["inputs"], **rate)
+        if not self._rate_parameter and (rate := self.layers_rate(how)) is not None:
+            for layer in _dropout_layers(torch_sharding.bare(model)):
+                layer.p = rate
+        return model(batch["inputs"], **self.dropout_argument(self._rate_parameter, how))
 
     def loss_fn(
         self,
@@ -54,6 +66,7 @@ class Workload(CustomBase, TorchWorkload[Origin]):
     ) -> dict[str, Any]:
         if (own := self.facts.model.definition).loss != "cross_entropy":
             return summed_loss(own.own_losses(logits_batch, label_batch), mask_batch)
+        self.require_classes(logits_batch)
         losses = functional.cross_entropy(
             logits_batch.movedim(-1, 1),
             label_batch.long(),
