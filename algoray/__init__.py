@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from algoray.trainers import sharding
     from algoray.trials.saved_weights import load_checkpoint
     from algoray.trials.sweep.summary import SweepResult
+    from algoray.trials.worker.user_log import log
     from algoray.workloads.custom.definition import CustomWorkload
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "load_results",
     "load_workload",
     "local_ray",
+    "log",
     "mesh",
     "micro_batches",
     "report",
@@ -52,6 +54,7 @@ _HOMES = {
     "Result": "algoray.runner.records.result",
     "load_checkpoint": "algoray.trials.saved_weights",
     "load_results": "algoray.scoring.api",
+    "log": "algoray.trials.worker.user_log",
     "report": "algoray.scoring.api",
     "score": "algoray.scoring.api",
     "SweepResult": "algoray.trials.sweep.summary",

@@ -30,7 +30,8 @@ def run(
 ) -> Result:
     """Train one trial and return its result; a missed target is a result, not an error.
 
-    The options are the flags of `algoray run`, with underscores. `hparams` is a file or a dict.
+    The options are the flags of `algoray run`, with underscores. `hparams` is a file or a dict,
+    and `optimizer` may be the class or function itself.
     """
     from algoray.launch.run import run_config
 
@@ -88,7 +89,24 @@ def _given(options: dict[str, Any], **named: Any) -> dict[str, Any]:
     given = {name: value for name, value in {**options, **named}.items() if value is not None}
     for name in [name for name in given if name.startswith("no_")]:
         given[name.removeprefix("no_")] = not given.pop(name)
+    if "optimizer" in given:
+        _name_optimizers(given)
     return given
+
+
+def _name_optimizers(given: dict[str, Any]) -> None:
+    """Replace each class or function by the text that names it."""
+    from algoray.algorithms.optimizer_object import framework_of, reference_to
+
+    def named(optimizer: Any) -> Any:
+        if isinstance(optimizer, str):
+            return optimizer
+        if framework := framework_of(optimizer):
+            given.setdefault("framework", framework)
+        return reference_to(optimizer)
+
+    found = given["optimizer"]
+    given["optimizer"] = list(map(named, found)) if type(found) in (list, tuple) else named(found)
 
 
 def load_workload(

@@ -11,9 +11,9 @@ def backward(workload: Any, model: Any, batch: Any, losses: Callable[[Any, bool]
 
     `losses(batch, update_batch_norm)` returns what `workload.loss_fn` does.
     """
-    from algoray.algorithms import torch_gradients
+    from algoray.algorithms.step.torch_gradients import backward_pass
 
-    return torch_gradients.backward(model, batch, losses, workload.micro_batches)
+    return backward_pass(model, batch, losses, workload.micro_batches)
 
 
 def gradients(workload: Any, params: Any, batch: Any, rng: Any, losses: Callable[..., Any]) -> Any:
@@ -21,6 +21,6 @@ def gradients(workload: Any, params: Any, batch: Any, rng: Any, losses: Callable
 
     `losses(params, batch, rng)` returns what `workload.loss_fn` does, and the new model state.
     """
-    from algoray.algorithms import jax_gradients
+    from algoray.algorithms.step.jax_gradients import loss_and_gradients
 
-    return jax_gradients.gradients(params, batch, rng, losses, workload.micro_batches)
+    return loss_and_gradients(params, batch, rng, losses, workload.micro_batches)

@@ -29,6 +29,8 @@ class Progress:
     # The devices' names in each of those attempts, without repeats.
     devices: list[list[str]] = field(default_factory=list)
     ending: Ending | None = None
+    # Releases before 0.3 had other steps of their own, whose state is migrated at a resume.
+    step_origin: Literal["current", "earlier", "migrated"] = "current"
 
     def __post_init__(self) -> None:
         # A checkpoint from before there was a scale holds real seconds under the first name.

@@ -15,6 +15,18 @@ from algoray.runner.trainer import Keys, State
 
 
 @dataclass(frozen=True)
+class Migration:
+    """How algoray's own step takes up a trial that one of its earlier steps began."""
+
+    # Gives a fresh state of the earlier form, into which the checkpoint can be read.
+    init_as_stored: spec.InitOptimizerFn
+    # Gives a fresh state of the present form that trains as the trial did.
+    init_as_begun: spec.InitOptimizerFn
+    # From that state, the one that was read, the parameters and the steps done.
+    carry_over: Callable[[Any, Any, Any, int], Any]
+
+
+@dataclass(frozen=True)
 class Submission:
     """A user's functions."""
 
@@ -25,6 +37,7 @@ class Submission:
     prepare_for_eval: spec.PrepareForEvalFn | None = None
     get_eval_batch_size: Callable[[str], int] | None = None
     shard_modes: tuple[str, ...] = ()
+    migration: Migration | None = None
 
 
 class _Metrics(dict[str, float]):

@@ -106,6 +106,14 @@ def owned(parameter: torch.Tensor) -> torch.Tensor:
     return split(my_rows(parameter.detach()), parameter.shape)
 
 
+def hand_over(parameters: Sequence[torch.Tensor], parts: Sequence[torch.Tensor]) -> None:
+    """Give the tensors that `owned` returned their rows of the parameters' gradients."""
+    for parameter, part in zip(parameters, parts, strict=True):
+        if part is not parameter:
+            grad = parameter.grad
+            part.grad = None if grad is None else split(my_rows(grad), grad.shape)
+
+
 @torch.no_grad()
 def publish(parameters: Sequence[torch.Tensor]) -> None:
     """Give every rank the rows that the others have updated."""
@@ -136,20 +144,15 @@ def optimizer(make: Callable[..., Any], model: nn.Module, **settings: Any) -> An
         pairs = [pair for pair in zip(parameters, parts, strict=True) if pair[0] is not pair[1]]
         zero_parts = made.zero_grad
 
-        def hand_over() -> None:
-            for parameter, part in pairs:
-                grad = parameter.grad
-                part.grad = None if grad is None else split(my_rows(grad), grad.shape)
-
         def begin(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            hand_over()
+            hand_over(parameters, parts)
             if not callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
                 return None
 
             def on_whole_weights() -> Any:
                 publish(parameters)  # The optimizer may have moved its rows since the last call.
                 loss = closure()
-                hand_over()
+                hand_over(parameters, parts)
                 return loss
 
             if len(args) > 1:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import cyclopts
 
-from algoray.cli.options import Notes, Switch, output_kept_for_json, with_options
+from algoray.cli.options import Notes, Repeated, Switch, output_kept_for_json, with_options
 from algoray.cli.tables import print_table
 from algoray.runner.errors import AlgorayError, UsageError, require_modules
 from algoray.runner.options.config import Options, build_config
@@ -31,6 +31,7 @@ _STEP_OPTIONS = (
     *(
         "micro_batches",
         "submission",
+        "optimizer",
         "precision",
         "torch_compile",
         "shard",
@@ -137,6 +138,7 @@ def step(
     seconds: float = 60.0,
     check: Switch = False,
     tolerance: float = 0.25,
+    set: Repeated = None,
     json: Switch = False,
     **options: Any,
 ) -> None:
@@ -156,6 +158,8 @@ def step(
         Fail if PyTorch's time over JAX's is further from 1 than the tolerance.
     tolerance
         A fraction.
+    set
+        One hyperparameter, as in learning_rate=3e-3; repeatable.
     json
         Print JSON instead of a table.
     """
@@ -166,7 +170,7 @@ def step(
     _require_positive(steps=steps, warm_up=warm_up, seconds=seconds, tolerance=tolerance)
     if not workloads:
         raise UsageError("No workload is given. Name some; `algoray workloads` lists them.")
-    plans = plan_timings(workloads, options, both=check)
+    plans = plan_timings(workloads, {**options, "set": set}, both=check)
     rows: list[dict[str, Any]] = []
     try:
         with output_kept_for_json(json):
@@ -187,7 +191,7 @@ def step(
 
 def _print_steps(rows: Sequence[Mapping[str, Any]], ratios: Mapping[str, float]) -> None:
     def cells(row: Mapping[str, Any]) -> dict[str, str]:
-        times = {"step": "step_s", "data wait": "data_wait_s", "update": "update_s"}
+        times = {"step": "step_s", "data wait": "data_wait_s"}
         times["4 x A100"] = "reference_step_s"
         official = row["batch_size"] == row["official_batch_size"]
         return {
@@ -199,6 +203,13 @@ def _print_steps(rows: Sequence[Mapping[str, Any]], ratios: Mapping[str, float])
                 f"{name} ms": f"{1e3 * row[key]:,.1f}" if row[key] else "-"
                 for name, key in times.items()
             },
+            **{
+                f"{part} ms": f"{1e3 * spent_s:,.1f}"
+                if (spent_s := row["step_parts_s"].get(part)) is not None
+                else "-"
+                for part in ("forward", "backward", "optimizer")
+            },
+            "state MB": f"{row['optimizer_state_bytes'] / 1e6:,.1f}",
             "hours for step_hint": f"{row['projected_hours']:,.3g}",
             "budget": f"{row['budget_hours']:,.3g}",
         }

@@ -57,7 +57,7 @@ def algorithms(*, json: Switch = False) -> None:
     """
     found = {name: registry.find_algorithm(name) for name in registry.names()}
     if json:
-        shown = ("summary", "default", "default_origin", "search_space", "space_origin")
+        shown = ("summary", "default", "default_origin", "search_space", "space_origin", "entries")
         rows = [{"name": n, **{k: getattr(a, k) for k in shown}} for n, a in found.items()]
         print(strict_json(rows), end="")
         return
@@ -65,3 +65,7 @@ def algorithms(*, json: Switch = False) -> None:
         ("algorithm", "default point", "search space", "what"),
         ((name, a.default_origin, a.space_origin, a.summary) for name, a in found.items()),
     )
+    print("\nThe leaderboard's entries that they reproduce:")
+    for name, algorithm in found.items():
+        for framework, entry in algorithm.entries.items():
+            print(f"  {name} in {framework} is {entry}")

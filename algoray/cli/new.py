@@ -1,17 +1,20 @@
 """`algoray new`."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Literal
 
 from algoray.algorithms import registry, starter
-from algoray.algorithms.optimizer import parse_reference
+from algoray.algorithms.optimizer import installed_optimizer, member, parse_reference
 from algoray.algorithms.optimizer_source import read_source
-from algoray.cli.options import Switch
+from algoray.cli.options import Repeated, Switch
+from algoray.compat.code.loading import module_of
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
 from algoray.runner.frameworks import default_framework
+from algoray.runner.options.hyperparameters import Point, read_assignments
 
 
 def new(
@@ -19,9 +22,10 @@ def new(
     *,
     framework: Literal["jax", "pytorch"] | None = None,
     from_optimizer: str | None = None,
+    set: Repeated = None,
     workload: Switch = False,
 ) -> None:
-    """Write a short submission to start from, which also runs under the official runner.
+    """Write a submission to start from, which also runs under the official runner.
 
     Parameters
     ----------
@@ -31,12 +35,15 @@ def new(
         Default: the optimizer's, else JAX where it is installed.
     from_optimizer
         Write out what --optimizer runs: my_file.py:MyAdam, torch.optim.AdamW or optax.lion.
+    set
+        A hyperparameter that holds under self-tuning, as in learning_rate=3e-3; repeatable.
     workload
         Write a workload of your own instead, with a model for each framework.
     """
     target = name.expanduser()
-    if workload and from_optimizer:
-        raise UsageError("--workload and --from-optimizer write different things. Give one.")
+    defaults = read_assignments(set)
+    if workload and (from_optimizer or defaults):
+        raise UsageError("--from-optimizer and --set are for a submission. Leave --workload out.")
     if workload:
         written = starter.write_workload(target)
         command = ["algoray", "run", str(written[0])]
@@ -44,16 +51,18 @@ def new(
         raise UsageError(f"{name} is a built-in algorithm. Choose another name, such as my_{name}.")
     else:
         if from_optimizer:
-            written = _from_optimizer(target, from_optimizer, framework)
+            written = _from_optimizer(target, from_optimizer, framework, defaults)
         else:
-            written = starter.write_starter(target, framework or default_framework())
+            written = starter.write_starter(target, framework or default_framework(), defaults)
         command = ["algoray", "run", "digits", "--submission", str(name)]
     for path in written:
         print(f"Wrote {path}")
     print(f"Try it: {shlex.join(command)}")
 
 
-def _from_optimizer(target: Path, text: str, asked: Framework | None) -> list[Path]:
+def _from_optimizer(
+    target: Path, text: str, asked: Framework | None, defaults: Point
+) -> list[Path]:
     if not (reference := parse_reference(text)):
         raise UsageError(
             f"--from-optimizer cannot be {text!r}. Give my_file.py:MyAdam, or an installed one "
@@ -65,11 +74,17 @@ def _from_optimizer(target: Path, text: str, asked: Framework | None) -> list[Pa
     if source.framework not in (None, framework):
         raise UsageError(f"{text} is written for {source.framework}. Leave --framework out.")
     if not (bundle := source.bundle):
-        return starter.write_from_optimizer(target, framework, reference, None)
-    written = starter.write_from_optimizer(target, framework, reference, bundle.code[bundle.entry])
+        make = installed_optimizer(source.name)
+        return starter.write_from_optimizer(target, framework, reference, make, None, defaults)
+    code = bundle.code[bundle.entry]
+    with module_of(bundle) as module:
+        make = member(module, reference.attribute, reference.home)
+        written = starter.write_from_optimizer(target, framework, reference, make, code, defaults)
     if imported := sorted(os.path.relpath(path) for path in bundle.code if path != bundle.entry):
         print(
             f"Not copied, though {reference.home} imports them: {', '.join(imported)}. "
             "Keep them in the folder from which you run the submission, or paste them into it."
         )
+    if re.search(rb"^\s*(import|from) algoray\b", code, re.MULTILINE):
+        print(f"{reference.home} imports algoray, which the official runner lacks. Take that out.")
     return written

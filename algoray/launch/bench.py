@@ -29,7 +29,7 @@ from algoray.trials.worker.step_timing import Length
 
 def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: bool) -> list[Plan]:
     """Return a plan for each workload and framework; `both` refuses to go on with only one."""
-    given = build_config(Options, options)
+    given = build_config(Options, {k: v for k, v in options.items() if k != "set"})
     wanted = (
         [given.framework]
         if given.framework

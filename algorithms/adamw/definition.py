@@ -1,12 +1,6 @@
 """AdamW's settings."""
 
-from algoray.algorithms.algorithm import Algorithm, Coefficients, Settings, choice, log_range
-from algoray.algorithms.nadamw import definition as nadamw
-
-
-def coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
-    return {**nadamw.coefficients(settings, step, step_hint), "look_ahead": 0.0}
-
+from algoray.algorithms.algorithm import Algorithm, choice, log_range
 
 ALGORITHM = Algorithm(
     summary="Adam with decoupled weight decay",
@@ -28,6 +22,5 @@ ALGORITHM = Algorithm(
     },
     default_origin="ours",
     space_origin="published",
-    coefficients=coefficients,
-    rule="nadamw",
+    optimizer="nadamw.adamw",
 )

@@ -1,44 +1,38 @@
 """Muon's settings, those of the leaderboard's JAX entry, and its iteration."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from algoray.algorithms.algorithm import Algorithm, Coefficients, Settings, choice, log_range
-from algoray.algorithms.nadamw import definition as nadamw
+from algoray.algorithms.algorithm import Algorithm, choice, log_range
+from algoray.runner.facts import Framework
 
 
-def takes_muon(name: str, axes: int) -> bool:
-    """Say whether the parameter is orthogonalised."""
-    return axes >= 2 and "embed" not in name.lower()
+def takes_natural_rule(name: str, role: str, axes: int, embeddings_by_name: bool) -> bool:
+    """Say whether the natural rule orthogonalises the parameter."""
+    if embeddings_by_name:
+        # Attention's biases have two axes in Flax.
+        return axes >= 2 and "embed" not in name.lower() and not name.endswith("/bias")
+    return role in ("hidden", "output")
 
 
-def orthogonalised(u: Any) -> Any:
-    """Return the scaled Newton-Schulz iterate of a matrix with one row per output unit.
-
-    It uses operators alone, so it serves both frameworks.
-    """
-    rows, columns = u.shape
-    x = u / ((u * u).sum() ** 0.5 + 1e-7)
-    x = x.T if rows > columns else x
+def newton_schulz(u: Any, norm: Callable[[Any], Any]) -> Any:
+    """Return a nearly orthogonal matrix; it uses operators alone, so it serves both frameworks."""
+    is_tall = u.shape[0] > u.shape[1]
+    x = u / (norm(u) + 1e-7)
+    x = x.T if is_tall else x
     for _ in range(5):
         a = x @ x.T
         x = 3.4445 * x + (-4.7750 * a + 2.0315 * (a @ a)) @ x
-    return (x.T if rows > columns else x) * max(1.0, (rows / columns) ** 0.5)
+    return x.T if is_tall else x
 
 
-def coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
-    others = nadamw.coefficients(settings, step, step_hint)
-    fresh = 1 - settings["momentum"]
-    return {
-        **others,
-        "matrix_rate": others["rate"] * settings["matrix_rate_factor"],
-        "matrix_decay": settings["matrix_weight_decay"],
-        "matrix_fresh": fresh,
-        "matrix_look_ahead": fresh if settings["nesterov"] else 0.0,
-    }
+def _on_benchmark(given: Mapping[str, Any], framework: Framework) -> dict[str, Any]:
+    stops = framework == "pytorch" and given.get("rule", "published") == "published"
+    return {"rule": "published", "embeddings_by_name": True, "stop_at_step_hint": stops}
 
 
 ALGORITHM = Algorithm(
-    summary="Orthogonalised momentum for matrices, NAdamW for the rest",
+    summary="Orthogonalised momentum for matrices, and Nesterov's Adam for the rest",
     default={
         "learning_rate": 0.0001357495179,
         "matrix_rate_factor": 28.61130298,
@@ -50,6 +44,8 @@ ALGORITHM = Algorithm(
         "weight_decay": 0.01275028385,
         "warmup_factor": 0.0,
         "dropout_rate": 0.0,
+        "rule": "natural",
+        "embeddings_by_name": False,
     },
     search_space={
         "learning_rate": log_range(5e-5, 2e-3),
@@ -62,6 +58,8 @@ ALGORITHM = Algorithm(
     },
     default_origin="published",
     space_origin="ours",
-    coefficients=coefficients,
-    rule="muon",
+    optimizer="muon.muon",
+    entries={"jax": "muon", "pytorch": "muon_torch_replicated_jax_hps"},
+    on_benchmark=_on_benchmark,
+    choices={"rule": ("published", "natural")},
 )

@@ -1,1 +1,1 @@
-"""AdamW with Nesterov momentum: the benchmark's baseline. Its rule also serves AdamW."""
+"""AdamW with Nesterov momentum: the benchmark's baseline. Its optimizer also serves AdamW."""

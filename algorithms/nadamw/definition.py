@@ -1,7 +1,6 @@
 """NAdamW's settings."""
 
-from algoray.algorithms.algorithm import Algorithm, Coefficients, Settings
-from algoray.algorithms.schedules import cosine
+from algoray.algorithms.algorithm import Algorithm
 
 _NAMES = (
     "learning_rate",
@@ -23,26 +22,12 @@ _BASELINE = (
 _POINTS = [dict(zip(_NAMES, point, strict=True)) for point in _BASELINE]
 
 
-def coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
-    fresh1, fresh2 = settings["one_minus_beta1"], 1 - settings["beta2"]
-    return {
-        "rate": settings["learning_rate"] * cosine(settings, step, step_hint),
-        "decay": settings["weight_decay"],
-        # The shares of the new gradient; float32 would round one minus a beta too coarsely.
-        "fresh1": fresh1,
-        "fresh2": fresh2,
-        "look_ahead": fresh1,
-        "unbias1": 1 / (1 - (1 - fresh1) ** (step + 1)),
-        "unbias2": 1 / (1 - (1 - fresh2) ** (step + 1)),
-    }
-
-
 ALGORITHM = Algorithm(
     summary="AdamW with Nesterov momentum; the benchmark's baseline",
     default=_POINTS[-1],
     search_space=_POINTS,
     default_origin="published",
     space_origin="published",
-    coefficients=coefficients,
-    rule="nadamw",
+    optimizer="nadamw.nadamw",
+    entries={"jax": "nadamw_baselinev05"},
 )

@@ -1,1 +1,1 @@
-"""SGD with Nesterov momentum. Its rule also serves heavy ball."""
+"""SGD with Nesterov momentum. Its optimizer also serves heavy ball."""

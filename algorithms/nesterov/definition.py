@@ -1,20 +1,6 @@
 """The settings of SGD with Nesterov momentum."""
 
-from algoray.algorithms.algorithm import Algorithm, Coefficients, Settings, choice, log_range
-from algoray.algorithms.schedules import linear_then_flat
-
-
-def coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
-    momentum = 1 - settings["one_minus_beta1"]
-    return {
-        "rate": settings["learning_rate"] * linear_then_flat(settings, step, step_hint),
-        "decay": settings["weight_decay"],
-        "momentum": momentum,
-        # A step is this much of the gradient and this much of the velocity.
-        "of_gradient": 1.0,
-        "of_velocity": momentum,
-    }
-
+from algoray.algorithms.algorithm import Algorithm, choice, log_range
 
 ALGORITHM = Algorithm(
     summary="SGD with Nesterov momentum",
@@ -23,6 +9,7 @@ ALGORITHM = Algorithm(
         "one_minus_beta1": 0.1,
         "warmup_factor": 0.05,
         "weight_decay": 1e-5,
+        "schedule": "linear",
         "decay_steps_factor": 0.9,
         "end_factor": 0.01,
     },
@@ -38,6 +25,5 @@ ALGORITHM = Algorithm(
     },
     default_origin="ours",
     space_origin="published",
-    coefficients=coefficients,
-    rule="nesterov",
+    optimizer="nesterov.nesterov",
 )

@@ -1,36 +1,30 @@
 """The settings of Schedule-Free AdamW, as in the leaderboard's second PyTorch entry."""
 
-import functools
-import itertools
+from collections.abc import Callable
+from typing import Any
 
-from algoray.algorithms.algorithm import Algorithm, Coefficients, Settings, choice, log_range
+from algoray.algorithms.algorithm import Algorithm, choice, log_range
 
-
-def _rate(peak: float, warmup: int, count: int) -> float:
-    return max(peak * min(1.0, count / warmup), 1e-8)
+LEAST_RATE = 1e-8
 
 
-@functools.lru_cache(maxsize=1)
-def _sums_in_warmup(peak: float, warmup: int) -> list[float]:
-    squares = (_rate(peak, warmup, count) ** 2 for count in range(1, warmup + 1))
-    return list(itertools.accumulate(squares))
-
-
-def coefficients(settings: Settings, step: int, step_hint: int) -> Coefficients:
-    count, peak = step + 1, settings["learning_rate"]
+def warmup_of(warmup_factor: float, total_steps: int) -> int:
     # The entry plans for three quarters of the step hint.
-    warmup = max(int(settings["warmup_factor"] * step_hint * 0.75), 1)
-    rate = _rate(peak, warmup, count)
-    squares = _sums_in_warmup(peak, warmup)[min(count, warmup) - 1]
-    squares += max(count - warmup, 0) * rate**2
-    return {
-        "rate": rate * (1 - settings["beta2"] ** count) ** 0.5,
-        "decay": settings["weight_decay"],
-        "towards_z": settings["one_minus_beta1"],
-        "fresh2": 1 - settings["beta2"],
-        "averaging": rate**2 / squares,
-        "refresh_statistics": step % 3 == 0,
-    }
+    return max(int(warmup_factor * total_steps * 0.75), 1)
+
+
+def warmed_up(count: Any, warmup: int, minimum: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """Return the share of the rate in the step of this count, and its weight in the average.
+
+    That weight goes by the squares of the shares, whose sum float32 could not add up exactly.
+
+    >>> warmed_up(1, 2, min), warmed_up(3, 2, min)
+    ((0.5, 1.0), (1.0, 0.4444444444444444))
+    """
+    rising = minimum(count, warmup)
+    share = rising / warmup
+    squares = share * (rising + 1) / warmup * (2 * rising + 1) / 6 + (count - rising)
+    return share, share**2 / squares
 
 
 ALGORITHM = Algorithm(
@@ -42,6 +36,9 @@ ALGORITHM = Algorithm(
         "weight_decay": 0.08121616522670176,
         "warmup_factor": 0.02,
         "label_smoothing": 0.2,
+        "schedule": "constant",
+        # Batch statistics belong to the average, which the model holds between steps.
+        "refresh_every": 3,
     },
     search_space={
         "learning_rate": log_range(5e-4, 1e-2),
@@ -52,7 +49,7 @@ ALGORITHM = Algorithm(
     },
     default_origin="published",
     space_origin="ours",
-    coefficients=coefficients,
-    rule="schedule_free_adamw",
+    optimizer="schedule_free_adamw.schedule_free_adamw",
+    entries={"pytorch": "schedule_free_adamw_v2"},
     batch_sizes={"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128},
 )

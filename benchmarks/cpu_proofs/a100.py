@@ -136,13 +136,17 @@ def measure(name: str, cards: int) -> dict[str, Any]:
     whole = jax_mesh.replicated()
     key = outline(np.zeros(2, np.uint32), whole)
 
+    # The second item of the optimizer's state holds the step's compiled functions, and no arrays.
+    functions = []
+
     def begin(key: Any) -> Any:
         params, model_state = workload.init(key)
-        optimizer_state = submission.init_optimizer_state(workload, params, model_state, None, key)
-        return optimizer_state, params, model_state
+        arrays, made = submission.init_optimizer_state(workload, params, model_state, None, key)
+        functions.append(made)
+        return arrays, params, model_state
 
     def step(state: Any, batch: Any, key: Any) -> Any:
-        return submission.update_params(
+        (arrays, _), params, model_state = submission.update_params(
             workload=workload,
             current_param_container=state[1],
             current_params_types=workload.model_params_types,
@@ -150,11 +154,12 @@ def measure(name: str, cards: int) -> dict[str, Any]:
             hyperparameters=None,
             batch=batch,
             loss_type=workload.loss_type,
-            optimizer_state=state[0],
+            optimizer_state=(state[0], functions[0]),
             eval_results=[],
             global_step=1,
             rng=key,
         )
+        return arrays, params, model_state
 
     def evaluate(params: Any, model_state: Any, batch: Any) -> Any:
         return workload.predict(params, model_state, workload.finish_batch(batch))

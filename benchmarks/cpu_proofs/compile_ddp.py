@@ -22,6 +22,15 @@ from algoray.workloads.registry import build_workload, find_facts
 STEPS = 3
 TOKENS = 32
 
+_UNUSED = (
+    "current_params_types",
+    "model_state",
+    "hyperparameters",
+    "loss_type",
+    "eval_results",
+    "rng",
+)
+
 
 def measure(name: str) -> dict[str, Any]:
     torch.compiler.reset()
@@ -39,7 +48,12 @@ def measure(name: str) -> dict[str, Any]:
         if name.startswith(("wmt", "finewebedu_lm")):
             batch = each_array(lambda ids: ids[:, :TOKENS].contiguous(), batch)
         functions.update_params(
-            current_param_container=model, optimizer_state=state, batch=batch, global_step=step
+            workload=workload,
+            current_param_container=model,
+            optimizer_state=state,
+            batch=batch,
+            global_step=step,
+            **dict.fromkeys(_UNUSED),
         )
         graphs.append(counters["stats"]["unique_graphs"])
     return {

@@ -27,6 +27,15 @@ from algoray.trainers import torch_mesh
 from algoray.workloads.registry import build_workload, find_facts
 from algoray.workloads.wmt import torch_model as wmt
 
+_UNUSED = (
+    "current_params_types",
+    "model_state",
+    "hyperparameters",
+    "loss_type",
+    "eval_results",
+    "rng",
+)
+
 
 class Peak(TorchDispatchMode):
     """Counts the bytes of the tensors that are alive on the device."""
@@ -140,7 +149,12 @@ def measure(name: str, device: torch.device, cards: int) -> dict[str, float]:
         state = functions.init_optimizer_state(workload, model, None, None, None)
         batch = placed(samples[0], rows // shares[0].size)
         functions.update_params(
-            current_param_container=model, optimizer_state=state, batch=batch, global_step=0
+            workload=workload,
+            current_param_container=model,
+            optimizer_state=state,
+            batch=batch,
+            global_step=0,
+            **dict.fromkeys(_UNUSED),
         )
         del batch
         step_bytes, peak.most = peak.most, peak.now

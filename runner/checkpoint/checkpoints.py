@@ -65,7 +65,8 @@ def progress_of(store: Store, contents: Mapping[str, Any]) -> Progress:
         if zlib.crc32(stored := store.read(_older_rows(page)) or b"") != crc:
             raise ValueError(f"{_older_rows(page)} is missing or has the wrong checksum")
         rows += json.loads(stored)
-    return Progress(**contents["progress"], evaluations=rows + contents["evaluations"])
+    counters = {"step_origin": "earlier", **contents["progress"]}
+    return Progress(**counters, evaluations=rows + contents["evaluations"])
 
 
 def saved_progress(store: Store) -> Progress:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Faults, Framework
-from algoray.runner.options.hyperparameters import Point, check_point, read_assignments
+from algoray.runner.options.hyperparameters import Point, check_point, overlaid, read_assignments
 from algoray.runner.options.user_files import read_document
 
 _UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "min": 60, "s": 1}
@@ -304,7 +304,7 @@ def build_config(
         if "set" in model.model_fields:
             values["set"] = fixed
         else:
-            values["hparams"] = (values.get("hparams") or {}) | fixed
+            values["hparams"] = overlaid(values.get("hparams") or {}, fixed)
     config = validated(model, values)
     if isinstance(config, RunConfig):
         config._only_set = bool(fixed) and point is None  # type: ignore[misc]

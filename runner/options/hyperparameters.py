@@ -4,13 +4,14 @@ import collections
 import keyword
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from algoray.runner.errors import UsageError
 from algoray.runner.options.user_files import parse_yaml
 
 Point: TypeAlias = dict[str, bool | int | float | str | list[Any] | None]
+_OTHER_NAME = {"lr": "learning_rate", "learning_rate": "lr"}
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
 
 
@@ -52,6 +53,24 @@ def read_assignments(given: Any) -> Point:
                 "learning_rate=3e-3."
             ) from None
     return check_point(point, "--set")
+
+
+def spelt_like(names: Collection[str], point: Point) -> Point:
+    """Return the point with its rate under the name that the others use for it.
+
+    >>> spelt_like(["learning_rate"], {"lr": 0.1, "decay": 0})
+    {'learning_rate': 0.1, 'decay': 0}
+    """
+
+    def spelt(name: str) -> str:
+        other = _OTHER_NAME.get(name, name)
+        return other if other in names and name not in names and other not in point else name
+
+    return {spelt(name): value for name, value in point.items()}
+
+
+def overlaid(point: Point, over: Point) -> Point:
+    return point | spelt_like(point, over)
 
 
 def refuse(faults: list[str], source: str) -> None:
@@ -127,5 +146,6 @@ def watched(point: Point) -> tuple[Any, set[str]]:
         return tuple.__iter__(self)
 
     fields = {name: field(name, index) for index, name in enumerate(point)}
+    fields |= {b: fields[a] for a, b in _OTHER_NAME.items() if a in point and b not in point}
     kind = type("Hyperparameters", (base,), {"__slots__": (), "__iter__": iterate, **fields})
     return kind(*point.values()), unread

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -99,9 +100,16 @@ class MetricsLogger:
         self._evaluated = len(progress.evaluations)
         self._waiting: deque[tuple[int, dict[str, Any], dict[str, Any]]] = deque()
         self._holds_arrays = False
+        # Compiled JAX code logs from a thread of its own.
+        self._fetching = threading.Lock()
         self._rows: list[Row] = []
         self._histograms: list[tuple[int, dict[str, Histogram]]] = []
         self._trackers: Sequence[Tracker] = ()
+
+    @property
+    def step(self) -> int:
+        """The number of the step that is being taken."""
+        return self._progress.step
 
     def open(self, store: Store, trackers: Sequence[Tracker], warn: Callable[[str], None]) -> None:
         """Bring the files to where the trial's progress stands; later rows are from lost work."""
@@ -179,6 +187,10 @@ class MetricsLogger:
             self._fetch(until_step=done)
 
     def _fetch(self, until_step: float) -> None:
+        with self._fetching:
+            self._fetch_alone(until_step)
+
+    def _fetch_alone(self, until_step: float) -> None:
         while self._waiting and self._waiting[0][0] <= until_step:
             _, held, arrays = self._waiting.popleft()
             row = {name: _number(value) for name, value in held.items()}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pydantic
 
 from algoray.runner.errors import UsageError
+from algoray.runner.records.step_observer import Divergence
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json
 
@@ -41,6 +42,10 @@ class Result(pydantic.BaseModel, frozen=True):
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
     phases_s: dict[str, float] = {}
+    step_parts_s: dict[str, float] = {}
+    optimizer_state_bytes: int | None = None
+    hyperparameters: dict[str, Any] = {}
+    divergence: Divergence | None = None
     metrics: dict[str, int | float | None] = {}
     weights_digest: str | None = None
     departures: list[str] = []

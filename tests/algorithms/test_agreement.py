@@ -1,5 +1,3 @@
-import types
-
 import jax
 import numpy as np
 import pytest
@@ -8,27 +6,21 @@ import torch
 import algoray
 from algoray.algorithms.registry import built_in, names
 from algoray.runner.data import BatchShard
+from tests.algorithms.stepping import Stepper
 from tests.launch import steps, train
 
 
 def five_steps(name, workload, framework, params, place):
-    functions, source = built_in(name, framework), workload.facts.dataset.synthetic()
-    # The default warm-ups would leave five steps too short to tell algorithms apart.
-    point = types.SimpleNamespace(warmup_factor=0.0)
-    state = functions.init_optimizer_state(workload, params, None, point, None)
+    # The default warm-ups would leave five steps too short to tell algorithms apart. The published
+    # Muons differ between the frameworks.
+    point = {"warmup_factor": 0.0} | ({"rule": "natural"} if name == "muon" else {})
+    run = Stepper(built_in(name, framework), workload, point, params)
+    source = workload.facts.dataset.synthetic()
     for step in range(5):
         batch = source.train_batch(0, step, BatchShard(256))
         # Official pixels reach 827, where training is chaotic and magnifies any rounding.
-        batch = workload.finish_batch(place({**batch, "inputs": batch["inputs"] / 255}))
-        state, params, _ = functions.update_params(
-            current_param_container=params,
-            model_state=None,
-            optimizer_state=state,
-            batch=batch,
-            global_step=step,
-            rng=jax.random.PRNGKey(0),
-        )
-    return params
+        run.step(workload.finish_batch(place({**batch, "inputs": batch["inputs"] / 255})))
+    return run.params
 
 
 def as_pytorch(params):

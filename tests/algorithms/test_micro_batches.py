@@ -1,4 +1,3 @@
-import types
 from dataclasses import replace
 
 import jax
@@ -9,8 +8,10 @@ import torch
 import algoray
 from algoray.algorithms.registry import built_in
 from algoray.algorithms.splitting import micro_batch_count
+from algoray.algorithms.starter import write_starter
 from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.registry import find_facts
+from tests.algorithms.stepping import Stepper
 from tests.shared_files import ROOT
 
 KEY = np.zeros(2, np.uint32)
@@ -28,18 +29,12 @@ def after_steps(name, framework, parts, count=2):
     def weights():
         return flat(params if framework == "jax" else [w.detach() for w in params.parameters()])
 
-    functions, start = built_in("nesterov", framework), weights()
-    point = types.SimpleNamespace(warmup_factor=0.0, dropout_rate=0.0, learning_rate=0.1)
-    state = functions.init_optimizer_state(workload, params, statistics, point, None)
-    for step, batch in zip(range(count), workload.batches("train", synthetic=True), strict=False):
-        state, params, statistics = functions.update_params(
-            current_param_container=params,
-            model_state=statistics,
-            optimizer_state=state,
-            batch=batch,
-            global_step=step,
-            rng=KEY,
-        )
+    start = weights()
+    point = {"warmup_factor": 0.0, "dropout_rate": 0.0, "learning_rate": 0.1}
+    run = Stepper(built_in("nesterov", framework), workload, point, params, statistics)
+    for _, batch in zip(range(count), workload.batches("train", synthetic=True), strict=False):
+        run.step(batch)
+    params, statistics = run.params, run.model_state
     return (
         workload,
         start,
@@ -114,3 +109,14 @@ def test_the_helper_gives_a_submission_the_gradient_of_the_mean_loss(framework):
 
     for whole, split in zip(*map(jax.tree.leaves, (found(1), found(4))), strict=True):
         np.testing.assert_allclose(split, whole, atol=1e-6)
+
+
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+def test_a_submission_is_refused_if_it_only_speaks_of_splitting(framework, tmp_path):
+    (file,) = write_starter(tmp_path / "mine.py", framework)
+    options = {"micro_batches": 2, "in_process": True, "max_steps": 2, "quiet": True}
+    assert algoray.run("digits", submission=file, out=tmp_path / "splits", **options).steps == 2
+    asks = 'getattr(self.workload, "micro_batches", 1)', 'getattr(workload, "micro_batches", 1)'
+    file.write_text(file.read_text().replace(asks[framework == "jax"], "1  # micro_batches"))
+    with pytest.raises(algoray.UsageError, match="does not support --micro-batches"):
+        algoray.run("digits", submission=file, out=tmp_path / "whole", **options)

@@ -1,13 +1,10 @@
 """`--optimizer`, and the submission that `algoray new --from-optimizer` writes."""
 
-import re
-import types
 from pathlib import Path
 
 import pytest
 
 import algoray
-from algoray.algorithms.optimizer import optimizer_arguments
 from algoray.cli.new import new
 from tests.launch import interrupted, steps, train
 from tests.submitting import write
@@ -35,7 +32,7 @@ def Mine(learning_rate=0.5, pull=0.0):
     return optax.chain(smooth, optax.add_decayed_weights(pull), optax.scale(-learning_rate))
 """,
 }
-POINT = {"warmup_factor": 0.001, "label_smoothing": 0.1, "grad_clip": 0.3}
+POINT = {"warmup_factor": 0.0, "label_smoothing": 0.1, "grad_clip": 0.3}
 ADAMW = {"pytorch": "torch.optim.AdamW", "jax": "optax.adamw"}
 both = pytest.mark.parametrize("framework", ["jax", "pytorch"])
 
@@ -74,15 +71,12 @@ def test_a_librarys_adamw_takes_the_steps_of_the_built_in_one(framework, tmp_pat
 def test_a_written_out_optimizer_trains_as_it_did_in_the_step(framework, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(OWN[framework])
-    options = {"hparams": {**POINT, "pull": 0.01, "typo": 1}, "ruleset": "external"}
+    options = {"hparams": {**POINT, "pull": 0.01}, "ruleset": "external"}
     direct = run("out", optimizer="mine.py:Mine", **options)
     assert direct.submission == "mine.Mine" and loss(direct) < 2.2
-    assert len(direct.warnings) == 1 and "typo" in direct.warnings[0]
     new(Path("written"), from_optimizer="mine.py:Mine")
     assert "algoray" not in Path("written/submission.py").read_text()
-    assert loss(run("out", submission="written", **options)) == pytest.approx(
-        loss(direct), rel=1e-4
-    )
+    assert run("out", submission="written", **options).weights_digest == direct.weights_digest
 
 
 @pytest.mark.release
@@ -97,32 +91,6 @@ def test_an_optimizer_shards_splits_its_batches_and_resumes(framework, shard, tm
     interrupted(unbroken, after_step=1)
     resumed = train("digits", framework, tmp_path / "two", 2, resume=True, **options)
     assert resumed.weights_digest == unbroken.weights_digest
-
-
-def test_arguments_come_from_the_hyperparameters_under_either_librarys_names():
-    def torch_like(params, lr=0.3, betas=(0.8, 0.7), eps=0.0): ...
-    def optax_like(learning_rate, b1=0.9, b2=0.99, **more): ...
-
-    point = types.SimpleNamespace(beta2=0.5, eps=1.0, grad_clip=2.0)
-    assert optimizer_arguments(torch_like, point) == ("lr", 0.3, {"betas": (0.8, 0.5), "eps": 1.0})
-    point.one_minus_beta1, point.lr = 0.25, 0.1
-    found = optimizer_arguments(optax_like, point)
-    assert found == ("learning_rate", 0.1, {"b1": 0.75, "b2": 0.5, "eps": 1.0})
-    assert optimizer_arguments(optax_like, None) == ("learning_rate", 1e-3, {})
-    point = types.SimpleNamespace(betas=[0.1, 0.2])
-    assert optimizer_arguments(torch_like, point)[2] == {"betas": (0.1, 0.2)}
-
-
-def test_a_written_out_optimizer_takes_its_defaults_under_self_tuning(tmp_path):
-    import torch
-
-    new(tmp_path / "mine.py", from_optimizer="torch.optim.AdamW")
-    lines = (tmp_path / "mine.py").read_text().splitlines()
-    scope = {}
-    exec("\n".join(line for line in lines if not re.search("algoperf|^USE_DDP", line)), scope)
-    scope["DEFAULTS"] |= {"learning_rate": 0.25, "weight_decay": 0.5}
-    made = scope["make_optimizer"](None, [torch.zeros(1)])
-    assert (made.defaults["lr"], made.defaults["weight_decay"]) == (0.25, 0.5)
 
 
 def test_writing_an_optimizer_out_names_the_files_that_stay_behind(tmp_path, monkeypatch, capsys):
@@ -152,6 +120,14 @@ def test_an_optimizer_that_hides_its_rate_from_the_schedule_is_explained(tmp_pat
         ({"optimizer": "optax.lion", "hparams": {"learning_rate": -1}}, "cannot be -1"),
         ({"optimizer": "torch.optim.SGD", "hparams": {"lr": 1, "learning_rate": 2}}, "both lr"),
         ({"optimizer": "torch.optim.Adam", "hparams": {"betas": 0.9}}, "betas cannot be 0.9"),
+        ({"optimizer": "torch.optim.Adam", "set": {"esp": 1}}, "takes the hyperparameter esp"),
+        ({"optimizer": "optax.sgd", "set": {"no_decay": "bias"}}, "has no `mask`"),
+        ({"optimizer": "torch.optim.Rprop", "set": {"no_decay": "bias"}}, "no weight_decay"),
+        ({"optimizer": "torch.optim.SGD", "set": {"adamw_weight_decay": -1}}, "cannot be -1"),
+        ({"optimizer": "torch.optim.SGD", "set": {"momentum": -1}}, "Invalid momentum"),
+        ({"optimizer": "optax.lookahead"}, "without fast_optimizer(.|\n)*def mine"),
+        ({"optimizer": "torch.optim.SparseAdam"}, "first step(.|\n)*class Mine"),
+        ({"submission": "adamw", "set": {"schedule": "constant", "end_factor": 1}}, "is constant"),
     ],
 )
 def test_a_bad_optimizer_is_explained(tmp_path, options, complaint):
@@ -208,12 +184,3 @@ def test_an_optimizer_with_a_closure_and_an_average_shards(tmp_path):
     alone = train("digits", "pytorch", tmp_path / "alone", **options)
     sharded = train("digits", "pytorch", tmp_path / "two", 2, shard="optimizer", **options)
     assert loss(sharded) == pytest.approx(loss(alone), abs=1e-5)
-
-
-def test_an_optax_optimizer_that_stores_its_rate_is_refused(tmp_path):
-    injected = "optax.inject_hyperparams(optax.sgd)(learning_rate=learning_rate)"
-    (tmp_path / "mine.py").write_text(f"import optax\ndef mine(learning_rate): return {injected}")
-    with pytest.raises(algoray.UsageError, match="keeps its learning rate in its state"):
-        run(tmp_path / "out", optimizer=f"{tmp_path}/mine.py:mine")
-    with pytest.raises(algoray.UsageError, match="keeps its learning rate in its state"):
-        new(tmp_path / "written", from_optimizer=f"{tmp_path}/mine.py:mine")

@@ -14,7 +14,9 @@ from tests.launch import steps
 def test_the_starter_learns_and_needs_nothing_of_ours(framework, tmp_path):
     file, _ = write_starter(tmp_path / "mine", framework)
     assert "algoray" not in ast.dump(ast.parse(file.read_text()))
-    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", file], check=True)
+    # Whatever an optimizer raises is caught on purpose, to be explained.
+    ruff = ["ruff", "check", "--isolated", "--ignore", "BLE001", file]
+    subprocess.run([sys.executable, "-m", *ruff], check=True)
     result = algoray.run(
         "digits", submission=file.parent, in_process=True, out=tmp_path, seed=0, **steps(300)
     )

@@ -28,7 +28,7 @@ def measure(plan: Plan, length: Length, context: WorkerContext) -> dict[str, Any
     """Return one workload's figures in one framework; it is the job of every worker."""
     source = _opened(plan, context)
     feed, facts = choose_feed(plan, context, source), plan.facts
-    timed = time_steps(plan, context, source, feed, length)
+    timed = time_steps(plan, context, source, feed, length, with_parts=True)
     full_size = plan.config.size == "full"
     return {
         "workload": facts.name,

@@ -123,6 +123,13 @@ def summary(result: Result) -> str:
     }
     lines = [f"{result.submission} on {result.workload} ({result.framework}) {verdict}."]
     lines += [f"  {label:<17}{text}" for label, text in rows.items()]
+    if result.divergence:
+        lines.append(str(result.divergence))
+    if result.step_parts_s:
+        parts = ", ".join(f"{name} {1e3 * s:,.2f} ms" for name, s in result.step_parts_s.items())
+        lines.append(f"A step: {parts}.")
+    if result.optimizer_state_bytes is not None:
+        lines.append(f"The optimizer's state has {result.optimizer_state_bytes:,} bytes.")
     if result.phases_s:
         lines.append("Time by phase:")
         lines += [f"  {name:<42}{spent:>10,.3f} s" for name, spent in result.phases_s.items()]

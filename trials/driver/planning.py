@@ -3,7 +3,6 @@
 import re
 import secrets
 import sys
-import types
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 from algoray.algorithms import registry as algorithms
 from algoray.algorithms.optimizer import parse_reference
+from algoray.algorithms.splitting import cannot_split
 from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.compat.code.bundle import ENTRY, absolute, gather, name_of
 from algoray.compat.code.traits import read_traits
@@ -25,7 +25,7 @@ from algoray.runner.options.config import (
     default_data_dir,
     validated,
 )
-from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.system import storage
 from algoray.trials import saved_weights
 from algoray.trials.driver.optimizers import read_optimizer
@@ -186,7 +186,9 @@ def _with_a_point(config: RunConfig, submission: SubmissionSource) -> RunConfig 
         return None
     if not bundle or not (beside := bundle.entry.with_name(SEARCH_SPACE)).exists():
         return None
-    return config.changed(ruleset="external", hparams=first_point(beside) | (config.hparams or {}))
+    return config.changed(
+        ruleset="external", hparams=overlaid(first_point(beside), config.hparams or {})
+    )
 
 
 def workload_folder(config: TrialConfig, name: str) -> str:
@@ -228,20 +230,11 @@ def make_plan(given: RunConfig, submission: SubmissionSource, *, local: bool) ->
         raise UsageError("--jax-style pmap is for a JAX submission of your own. Leave it out.")
     if config.shard != "none" and (plan.pmap or not submission.traits.may_shard):
         raise cannot_shard(plan)
-    code = (
-        [] if submission.uses_our_step or not submission.bundle else submission.bundle.code.values()
-    )
-    if (
-        config.micro_batches != 1
-        and code
-        and (plan.pmap or not any(b"micro_batches" in text for text in code))
-    ):
-        raise UsageError(
-            f"{submission.name} does not support --micro-batches: a submission opts in by using "
-            "algoray.micro_batches (docs/algorithms.md), without pmap. Leave the flag out."
-        )
+    own_step = None if submission.uses_our_step else submission.bundle
+    # The workers see whether it really splits them; this only saves starting them.
+    may_split = not own_step or any(b"micro_batches" in text for text in own_step.code.values())
+    if config.micro_batches != 1 and (plan.pmap or not may_split):
+        raise cannot_split(submission.name)
     if submission.uses_our_step:
-        algorithms.find_algorithm(submission.name).settings(
-            types.SimpleNamespace(**config.hparams or {})
-        )
+        algorithms.check_point(submission.name, plan.framework, config.hparams or {})
     return plan

@@ -14,7 +14,7 @@ from algoray.algorithms.starter import SEARCH_SPACE
 from algoray.runner.errors import UsageError, require_modules
 from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig
-from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.options.search_space import SearchSpace
 from algoray.trials.driver.planning import make_plan
 from algoray.trials.plan import Plan, SubmissionSource
@@ -84,7 +84,7 @@ class SweepPlan:
                 # Points that are compared see the same weights and batches.
                 "seed": trial_seed(seed, workload, study, 1 if config.repeats else trial),
                 "overwrite": False,
-                "hparams": point if point is None else point | config.set,
+                "hparams": point if point is None else overlaid(point, config.set),
             }
             run = RunConfig(**shared | own, workload=workload, study=study, trial=trial)
             plan = make_plan(run, self.submission, local=self.local)

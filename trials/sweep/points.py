@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from algoray.runner.errors import UsageError
 from algoray.runner.options import search_space
-from algoray.runner.options.hyperparameters import Point
+from algoray.runner.options.hyperparameters import Point, overlaid, spelt_like
 from algoray.runner.options.search_space import Choice, Dimensions, PointList, SearchSpace
 
 # A study's number and a trial's.
@@ -16,7 +16,8 @@ Place = tuple[int, int]
 def with_fixed(space: SearchSpace, fixed: Point) -> SearchSpace:
     """Return the space with those of its names that `--set` gives held at one value."""
     if isinstance(space, PointList):
-        return PointList(tuple(point | fixed for point in space.points))
+        return PointList(tuple(overlaid(point, fixed) for point in space.points))
+    fixed = spelt_like(space.by_name, fixed)
     return Dimensions(
         {k: Choice((fixed[k],)) if k in fixed else v for k, v in space.by_name.items()}
     )

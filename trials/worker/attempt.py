@@ -9,7 +9,7 @@ from algoray.runner.clock import Clock
 from algoray.runner.data import Source
 from algoray.runner.errors import SuspendedError
 from algoray.runner.evaluation import Evaluator
-from algoray.runner.loop import Loop
+from algoray.runner.loop import Loop, diverged
 from algoray.runner.progress import Row
 from algoray.runner.trainer import State
 from algoray.trials import outcome
@@ -62,7 +62,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         training.queue.connect(stream, sample)
         clock = Clock(progress, peers, trainer.wait, time.perf_counter, plan.time_scale or 1.0)
         status = StatusReporter(plan, context, progress, clock)
-        halts = _AtHalts(context, folder, code, training, recorder, status)
+        halts = _AtHalts(context, folder, code, training, recorder, status, components)
         loop = Loop(
             plan.schedule,
             progress,
@@ -92,11 +92,11 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         digest = outcome.weights_digest(trainer.weights(training.runner.state))
         feed.advise(progress.raw_submission_s - before.raw_submission_s)
         workers = peers.gather(reports.report_of(context, components))
+        found = {"weights_digest": digest, **reports.of_training(plan, components, training)}
+        if profiler:
+            found |= profiler.figures(plan, context, components, training, before)
         if recorder:
-            phases_s = profiler.phases_s(progress, before) if profiler else {}
-            recorder.finish(
-                code.as_run(), workers, feed.loaders, weights_digest=digest, phases_s=phases_s
-            )
+            recorder.finish(code.as_run(), workers, feed.loaders, **found)
         peers.barrier()  # What follows must not stand between a trial and its result.
         training.save_weights_to_evaluate()
 
@@ -130,10 +130,13 @@ class _AtHalts:
     training: Training
     recorder: Recorder | None
     status: StatusReporter
+    components: WorkerComponents
 
     def log(self, row: Row) -> None:
         self.context.enter("saving")
         self.context.report(row)
+        if (observer := self.components.workload.observer) and not diverged(row):
+            observer.on_finite_evaluation()
         if self.recorder:
             self.recorder.log(row)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from algoray.algorithms.optimizer import member
 from algoray.algorithms.registry import built_in
-from algoray.algorithms.splitting import micro_batch_count
+from algoray.algorithms.splitting import made_to_split, micro_batch_count
 from algoray.compat.code.loading import loaded, module_of
 from algoray.compat.code.project import Project
 from algoray.runner import frameworks
@@ -21,6 +21,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.facts import OFFICIAL_GPUS, Setup
 from algoray.runner.options.config import cache_home
 from algoray.runner.options.hyperparameters import watched
+from algoray.runner.records.step_observer import StepObserver
 from algoray.runner.submission import Submission
 from algoray.runner.system.machine import driver_fault, has_gpus
 from algoray.runner.trainer import Hardware, Trainer
@@ -28,6 +29,7 @@ from algoray.trainers import shard_mode
 from algoray.trials.plan import Plan
 from algoray.trials.requirements import cannot_shard, check_batch
 from algoray.trials.worker.context import WorkerContext
+from algoray.trials.worker.user_log import UserLog
 from algoray.workloads.common.workload import BaseWorkload
 from algoray.workloads.registry import base_name, build_workload
 
@@ -119,10 +121,17 @@ def assemble(
         shard, batch_size=_eval_batch_size(plan, submission, source, shard.devices)
     )
     workload = build_workload(plan.facts, plan.framework, hardware.setup)
+    user_log = stack.enter_context(UserLog(workload, plan.framework).receiving())
     workload.warn = context.warn
+    workload.observer = StepObserver(trainer.hold)
     workload.attach_data(source)
     rows = batch_size // layout.devices
     workload.micro_batches = micro_batch_count(config.micro_batches, plan.facts, rows, context.warn)
+    if workload.micro_batches > 1:
+        # A JAX step sees the global batch, and a PyTorch step its own rank's part.
+        whole = batch_size if plan.framework == "jax" else rows
+        submission = made_to_split(submission, workload, whole, plan.name)
+    submission = user_log.wrap(submission)
     trainer.attach(workload)
     hyperparameters, unread = _hyperparameters(plan, workload, context.warn)
     return WorkerComponents(

@@ -5,7 +5,7 @@ import re
 import traceback
 
 from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
-from algoray.runner.errors import AlgorayError, TrialError, WorkerLostError
+from algoray.runner.errors import AlgorayError, TrialError, UsageError, WorkerLostError
 
 # A dead peer shows as a plain RuntimeError or ValueError, so only the text tells it from a bug.
 _CUT_OFF = re.compile(
@@ -25,6 +25,8 @@ OUT_OF_MEMORY = (
 def explain(error: BaseException) -> AlgorayError:
     if isinstance(error, AlgorayError):
         return error
+    if getattr(error, "is_refusal", False):
+        return UsageError(str(error))  # From the one step, or from a copy of it.
     if isinstance(error, RuntimeError | ValueError) and _CUT_OFF.search(str(error)):
         traceback.print_exception(error)  # For the worker's log.
         return WorkerLostError("A worker died or was cut off during a collective.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +12,11 @@ from typing import Any
 from algoray.runner.progress import Progress
 from algoray.runner.submission import Submission
 from algoray.runner.trainer import Trainer
+from algoray.trials.plan import Plan
+from algoray.trials.worker.components import WorkerComponents
+from algoray.trials.worker.context import WorkerContext
+from algoray.trials.worker.restoring import Training
+from algoray.trials.worker.step_parts import split_step_s, state_bytes
 
 _TRACED_STEPS = 5
 _TIMED = ("data_selection", "update_params", "prepare_for_eval")
@@ -24,6 +30,9 @@ class Profiler:
         self._first = min(10, (max_steps or 20) // 2)
         self._steps = 0
         self._tracing = ExitStack()
+        # Of the steps that are timed by themselves, before the trace.
+        self._step_times: list[float] = []
+        self._batch: Any = None
         self._spent_s = dict.fromkeys(_TIMED, 0.0)
 
     def wrap(self, submission: Submission) -> Submission:
@@ -36,11 +45,19 @@ class Profiler:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if name == "data_selection":
                 self._before_step()
+            is_alone = name == "update_params" and 1 < self._steps <= max(self._first, 2)
+            if is_alone:
+                self._trainer.wait()
             start = time.perf_counter()
             try:
-                return function(*args, **kwargs)
+                returned = function(*args, **kwargs)
             finally:
                 self._spent_s[name] += time.perf_counter() - start
+            if is_alone:
+                self._trainer.wait()
+                self._step_times.append(time.perf_counter() - start)
+                self._batch = kwargs["batch"]
+            return returned
 
         return timed
 
@@ -55,7 +72,27 @@ class Profiler:
         self._trainer.wait()
         self._tracing.close()
 
-    def phases_s(self, progress: Progress, before: Progress) -> dict[str, float]:
+    def figures(
+        self,
+        plan: Plan,
+        context: WorkerContext,
+        components: WorkerComponents,
+        training: Training,
+        before: Progress,
+    ) -> dict[str, Any]:
+        """Return the result's fields, once training is over; every rank must call it."""
+        state = training.runner.state
+        found: dict[str, Any] = {
+            "phases_s": self._phases_s(training.progress, before),
+            "optimizer_state_bytes": state_bytes(plan, state),
+        }
+        if self._step_times:
+            step_s = statistics.median(self._step_times)
+            parts = split_step_s(plan, context, components, state, self._batch, step_s)
+            found["step_parts_s"] = parts
+        return found
+
+    def _phases_s(self, progress: Progress, before: Progress) -> dict[str, float]:
         """Return where the time has gone since `before`."""
         on_clock_s = progress.raw_submission_s - before.raw_submission_s
         return {

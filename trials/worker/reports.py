@@ -12,6 +12,7 @@ from algoray.trials.messages import WorkerReport
 from algoray.trials.plan import Plan
 from algoray.trials.worker.components import WorkerComponents
 from algoray.trials.worker.context import WorkerContext
+from algoray.trials.worker.restoring import Training
 
 
 def note_conditions(
@@ -42,6 +43,18 @@ def note_conditions(
     found += departures.of_plan(plan)
     progress.departures = list(dict.fromkeys(found))
     return hardware
+
+
+def of_training(plan: Plan, components: WorkerComponents, training: Training) -> dict[str, Any]:
+    """Return the result's hyperparameters and any divergence; every rank must call it."""
+    observer, progress = components.workload.observer, training.progress
+    assert observer, "every trial's workload has one"
+    found: dict[str, Any] = {"hyperparameters": observer.hyperparameters}
+    if progress.ending == "diverged":
+        steps = [0, *(int(row["global_step"]) for row in progress.evaluations)]
+        weights = components.trainer.weights(training.runner.state)
+        found["divergence"] = observer.divergence(steps[-2], steps[-1], weights, plan.seed)
+    return found
 
 
 def report_of(context: WorkerContext, components: WorkerComponents) -> WorkerReport:

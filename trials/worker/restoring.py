@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from algoray.runner.checkpoint.checkpoints import Checkpoints, Chosen, choose
@@ -12,6 +12,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.progress import Progress
 from algoray.runner.queue import InputQueue
 from algoray.runner.submission import SubmissionRunner
+from algoray.runner.trainer import State
 from algoray.trials import saved_weights
 from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.messages import Start
@@ -78,19 +79,27 @@ def restore(
         return _first_weights(plan, (params, model_state), needed=chosen.name is None)
 
     keys = trainer.keys(plan.seed, plan.key_ruleset)
-    runner = SubmissionRunner(
-        components.submission, workload, components.hyperparameters, keys, queue, receive_model
-    )
+    submission, point = components.submission, components.hyperparameters
+    migration = submission.migration if progress.step_origin != "current" else None
+    migrates = progress.step_origin == "earlier"
+    if migration:
+        init = migration.init_as_stored if migrates else migration.init_as_begun
+        submission = replace(submission, init_optimizer_state=init)
+    runner = SubmissionRunner(submission, workload, point, keys, queue, receive_model)
     if not (plan.config.keep_checkpoints or chosen.name):
         return Training(progress, queue, runner, None)
     fixtures = {"workload": workload, "queue": queue, "eval_results": runner.eval_results}
-    if components.hyperparameters is not None:
-        fixtures["point"] = components.hyperparameters
+    if point is not None:
+        fixtures["point"] = point
+
+    def files_for(fresh: State) -> StateFiles:
+        return StateFiles(fresh, trainer.codec, fixtures, peers, context.warn, built_with)
+
     checkpoints = Checkpoints(
         folder.store,
         plan.config.keep_checkpoints,
         peers,
-        StateFiles(runner.state, trainer.codec, fixtures, peers, context.warn, built_with),
+        files_for(runner.state),
         data_fingerprint=source.fingerprint,
         devices=components.shard.devices,
         batch_size=components.shard.batch_size,
@@ -101,6 +110,13 @@ def restore(
     )
     if chosen.name:
         runner.adopt(checkpoints.restore(chosen.name, runner.release_state), chosen.prepared)
+    if migration and migrates:
+        stored, params, model_state = runner.state
+        fresh = migration.init_as_begun(workload, params, model_state, point, keys.optimizer_init)
+        checkpoints.files = files_for(State(fresh, params, model_state))
+        migrated = migration.carry_over(fresh, stored, params, progress.step)
+        runner.adopt(State(migrated, params, model_state), prepared=False)
+        progress.step_origin = "migrated"
     return Training(progress, queue, runner, checkpoints if checkpoints.keep else None)
 
 

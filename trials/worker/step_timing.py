@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from algoray.runner.data import BatchShard, Source
@@ -17,6 +17,7 @@ from algoray.runner.submission import SubmissionRunner
 from algoray.trials.plan import Plan
 from algoray.trials.worker.components import assemble
 from algoray.trials.worker.context import WorkerContext
+from algoray.trials.worker.step_parts import split_step_s, state_bytes
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class StepTime:
     batch_size: int
     devices: list[str]
     peak_device_bytes: int | None
+    # Only where they were asked for.
+    step_parts_s: dict[str, float] = field(default_factory=dict)
+    optimizer_state_bytes: int | None = None
 
 
 def time_steps(
@@ -47,6 +51,7 @@ def time_steps(
     source: Source,
     feed: Callable[[BatchShard, int], AbstractContextManager[Stream]],
     length: Length,
+    with_parts: bool = False,
 ) -> StepTime:
     """Return the mean time of a step after the warm-up; every rank must call it."""
     with ExitStack() as stack:
@@ -57,7 +62,7 @@ def time_steps(
         )
         trainer = components.trainer
         queue = InputQueue(progress, trainer.place)
-        keys = trainer.keys(plan.seed, plan.config.ruleset)
+        keys = trainer.keys(plan.seed, plan.key_ruleset)
         runner = SubmissionRunner(
             components.submission, components.workload, components.hyperparameters, keys, queue
         )
@@ -91,4 +96,10 @@ def time_steps(
         mine = progress.data_wait_s, trainer.device_names(), trainer.peak_device_bytes() or 0
         waits, names, peaks = zip(*peers.gather(mine), strict=True)
         devices, batch_size = list(itertools.chain(*names)), components.shard.batch_size
-        return StepTime(step_s, max(waits) / steps, steps, batch_size, devices, max(peaks) or None)
+        timed = StepTime(step_s, max(waits) / steps, steps, batch_size, devices, max(peaks) or None)
+        if not with_parts:
+            return timed
+        update_s = timed.step_s - timed.data_wait_s
+        parts = split_step_s(plan, context, components, runner.state, next(queue), update_s)
+        size = state_bytes(plan, runner.state)
+        return replace(timed, step_parts_s=parts, optimizer_state_bytes=size)

@@ -11,8 +11,9 @@ import numpy as np
 
 from algoray.runner import spec
 from algoray.runner.facts import Model
-from algoray.trainers import jax_mesh, jax_sharding
-from algoray.workloads.common.parameter_types import flax_type
+from algoray.trainers import jax_mesh, jax_sharding, sharding
+from algoray.workloads.common import jax_roles
+from algoray.workloads.common.parameter_types import flax_type, role_of
 from algoray.workloads.common.workload import BaseWorkload, Pass
 
 _SMALL_MODEL = 2_000_000
@@ -33,6 +34,10 @@ class JaxWorkload(BaseWorkload[Model]):
 
     # The top-level key of the output layer.
     output_key: str
+    # The names of embedding tables that are bare parameters, not layers.
+    bare_tables: tuple[str, ...] = ()
+    # For the one step, which imports nothing of ours.
+    sharding = sharding
 
     @abc.abstractmethod
     def init(self, rng: jax.Array) -> tuple[Any, Any]:
@@ -53,9 +58,29 @@ class JaxWorkload(BaseWorkload[Model]):
         return jnp.bfloat16 if self.setup.precision == "bf16" else jnp.float32
 
     @functools.cached_property
-    def _outline(self) -> tuple[Any, Any]:
-        outline: tuple[Any, Any] = jax.eval_shape(self.init, np.zeros(2, np.uint32))
-        return outline
+    def _outline(self) -> tuple[Any, Any, jax_roles.Layers]:
+        """The shapes of the parameters and of the model state, and the layers' classes."""
+        with jax_roles.recorded_layers() as layers:
+            # A new function, since JAX would not run one that it has traced before.
+            params, state = jax.eval_shape(lambda key: self.init(key), np.zeros(2, np.uint32))
+        return params, state, layers
+
+    @functools.cached_property
+    def _types_by_class(self) -> Any:
+        params, _, layers = self._outline
+        return jax_roles.types_by_class(params, layers)
+
+    def _is_in_output_layer(self, name: str) -> bool:
+        return self.is_output_params(name.partition("/")[0])
+
+    @functools.cached_property
+    def parameter_roles(self) -> Mapping[str, str]:
+        return {
+            name: "embedding"
+            if name in self.bare_tables
+            else role_of(kind, self._is_in_output_layer(name))
+            for name, kind in jax_roles.by_name(self._types_by_class).items()
+        }
 
     @functools.cached_property
     def param_shapes(self) -> spec.ParameterShapeTree:
@@ -111,6 +136,7 @@ class JaxWorkload(BaseWorkload[Model]):
             rng=rng,
             use_running_average_bn=use_running_average_bn,
         )
+        self._note_pass(augmented_and_preprocessed_input_batch, how)
         return self.forward(params, augmented_and_preprocessed_input_batch, model_state, how)
 
     def output_activation_fn(self, logits_batch: Any, framework: str = "jax") -> Any:

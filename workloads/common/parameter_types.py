@@ -78,3 +78,14 @@ def flax_type(keys: Sequence[str]) -> Type:
             ("in_proj_weight" in leaf, Type.ATTENTION_QKV),
         )
     return Type.BIAS if "bias" in leaf else Type.WEIGHT
+
+
+def role_of(kind: Type, is_output: bool) -> str:
+    """Return the role of a parameter whose type has come from its layer's class."""
+    if kind == Type.EMBEDDING:
+        return "embedding"
+    if kind in (*_BATCH_NORM, *_LAYER_NORM):
+        return "norm"
+    if kind in (Type.BIAS, Type.ATTENTION_BIAS):
+        return "bias"
+    return "output" if is_output else "hidden"

@@ -12,7 +12,8 @@ from torch import nn
 from algoray.runner import spec
 from algoray.runner.facts import Facts, Model, Setup
 from algoray.trainers import torch_mesh, torch_sharding
-from algoray.workloads.common.parameter_types import pytorch_type
+from algoray.workloads.common.parameter_types import pytorch_type, role_of
+from algoray.workloads.common.torch_roles import types_by_class
 from algoray.workloads.common.workload import BaseWorkload, Pass
 
 
@@ -33,6 +34,10 @@ class TorchWorkload(BaseWorkload[Model]):
     output_names: Sequence[str]
     # Whether only the submission's own `train()` ends the mode that an evaluation leaves.
     stays_in_eval_mode = False
+    # The beginnings of the names of embedding tables that are bare parameters, not layers.
+    bare_tables: tuple[str, ...] = ()
+    # For the one step, which imports nothing of ours.
+    sharding = torch_sharding
 
     def __init__(self, facts: Facts[Model], setup: Setup) -> None:
         super().__init__(facts, setup)
@@ -68,6 +73,20 @@ class TorchWorkload(BaseWorkload[Model]):
     def model_params_types(self) -> spec.ParameterTypeTree:
         return types_of(self.param_shapes)
 
+    @functools.cached_property
+    def _types_by_class(self) -> dict[str, spec.ParameterType]:
+        with torch.random.fork_rng(devices=[]):
+            return types_by_class(self.build())
+
+    @functools.cached_property
+    def parameter_roles(self) -> Mapping[str, str]:
+        return {
+            name: "embedding"
+            if name.startswith(self.bare_tables)
+            else role_of(kind, self.is_output_params(name))
+            for name, kind in self._types_by_class.items()
+        }
+
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key in self.output_names
 
@@ -82,6 +101,7 @@ class TorchWorkload(BaseWorkload[Model]):
         torch.manual_seed(int(rng[0]))
         model = self.build().to(torch_mesh.device())
         vars(self).setdefault("param_shapes", shapes_of(model))
+        vars(self).setdefault("_types_by_class", types_by_class(model))
         container: Any = torch_sharding.distribute(model, self.shard_units(model))
         if self.setup.torch_compile and self.facts.kernels.compile_model:
             container = torch.compile(container)
@@ -104,6 +124,7 @@ class TorchWorkload(BaseWorkload[Model]):
         rate = self.default_dropout_rate if dropout_rate is None else dropout_rate
         how = Pass(train, update_batch_norm, rate)
         batch = augmented_and_preprocessed_input_batch
+        self._note_pass(batch, how)
         with contextlib.nullcontext() if train else torch.no_grad():
             if self.setup.precision != "bf16":
                 return self.forward(params, batch, how), None

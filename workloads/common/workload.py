@@ -14,6 +14,7 @@ from algoray.runner.data import Batch, BatchShard, Source, Split, each_array, fo
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.facts import Facts, Model, Setup
 from algoray.runner.options.config import default_data_dir
+from algoray.runner.records.step_observer import StepObserver
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,16 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         self._warned_of_dropout = False
         # The parts in which each device takes its share of a batch; a trial sets it.
         self.micro_batches = 1
+        # While a trial checks that batches are split, each training pass adds its rows.
+        self.rows_in_passes: list[int] | None = None
+        # What the one step tells of itself; a trial sets it.
+        self.observer: StepObserver | None = None
         vars(self).update(facts.attributes)
+
+    @property
+    @abc.abstractmethod
+    def parameter_roles(self) -> Mapping[str, str]:
+        """Each parameter's role by its name, from the class of its layer."""
 
     def warn_of_dropout(self, what_happens: str, how: Pass, in_effect: float = 0.0) -> None:
         """Say once that a kept fault replaces the dropout rate; a traced rate may be any."""
@@ -69,6 +79,11 @@ class BaseWorkload(spec.Workload, Generic[Model]):
 
     def ask_dropout_rate(self, rate: float) -> None:
         """Learn that the user gave the hyperparameter `dropout_rate`."""
+
+    def _note_pass(self, batch: Mapping[str, Any], how: Pass) -> None:
+        if self.rows_in_passes is not None and how.train:
+            inputs = batch["inputs"]
+            self.rows_in_passes.append(len(inputs[0] if isinstance(inputs, tuple) else inputs))
 
     def attach_data(self, source: Source) -> None:
         """Learn what only the opened data can tell."""

@@ -61,6 +61,7 @@ class _Network(nn.Module):
 
 class Workload(JaxWorkload[Dlrm]):
     output_key = "Dense_7"
+    bare_tables = ("embedding_table",)
 
     def init(self, rng: jax.Array) -> tuple[Any, Any]:
         inputs = jnp.zeros((1, FEATURES))

@@ -80,6 +80,8 @@ class _Network(nn.Module):
 
 
 class Workload(TorchWorkload[Dlrm]):
+    bare_tables = tuple(_CHUNKS)
+
     def __init__(self, facts: Facts[Dlrm], setup: Setup) -> None:
         super().__init__(facts, setup)
         model = facts.model

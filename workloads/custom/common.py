@@ -10,17 +10,8 @@ from algoray.runner.data import Source
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Facts, Setup
 from algoray.runner.options.config import default_data_dir
-from algoray.runner.spec import ParameterType
 from algoray.workloads.common.workload import BaseWorkload, Pass
 from algoray.workloads.custom.loading import Origin
-
-
-def type_or_plain(rule: Callable[[Any], ParameterType], name: Any) -> ParameterType:
-    """Return the type by the benchmark's rule, which refuses names that it never met."""
-    try:
-        return rule(name)
-    except ValueError:
-        return ParameterType.WEIGHT
 
 
 def dropout_parameter(call: Callable[..., Any]) -> inspect.Parameter | None:

@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from algoray.runner import spec
 from algoray.runner.data import Batch, BatchShard
+from algoray.workloads.common import jax_roles
 from algoray.workloads.common.jax_classifier import cross_entropy, summed_loss
 from algoray.workloads.common.jax_workload import JaxWorkload
-from algoray.workloads.common.parameter_types import flax_type
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.custom.common import CustomBase, dropout_parameter, type_or_plain
+from algoray.workloads.custom.common import CustomBase, dropout_parameter
 from algoray.workloads.custom.definition import accepted, for_each_example
 from algoray.workloads.custom.loading import Origin
 
@@ -49,19 +50,34 @@ class Workload(CustomBase, JaxWorkload[Origin]):
         with self._dropout_layers(None) as layers:
             made = self._module.init(rng, jnp.asarray(inputs), **self._switches(Pass()))
         self.require_dropout(bool(layers or dropout_parameter(self._module.__call__)))
-        # Flax keeps the order in which the layers were made, which JAX's trees lose.
-        self.output_key = list(made["params"])[-1]
         return made["params"], {key: made[key] for key in made if key != "params"} or None
 
+    @functools.cached_property
+    def _output_layer(self) -> str | None:
+        return jax_roles.last_layer(jax_roles.by_name(self._types_by_class), self._outline[2])
+
+    def _is_in_output_layer(self, name: str) -> bool:
+        return name.rpartition("/")[0] == self._output_layer
+
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
-        return param_key in self.param_shapes and param_key == self.output_key
+        return param_key == (self._output_layer or "").partition("/")[0]
 
     @functools.cached_property
     def model_params_types(self) -> spec.ParameterTypeTree:
-        def kind(path: Any, _: Any) -> spec.ParameterType:
-            return type_or_plain(flax_type, [key.key for key in path])
+        return dict(self._types_by_class)
 
-        return dict(jax.tree.map_with_path(kind, self.param_shapes))
+    @functools.cached_property
+    def frozen_parameters(self) -> frozenset[str]:
+        """Those behind `stop_gradient`, which the one step keeps from weight decay."""
+        params, state, _ = self._outline
+        batch = {"inputs": self.source.train_batch(0, 0, BatchShard(2))["inputs"]}
+        model_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
+        how = Pass(train=True, dropout_rate=None, rng=np.zeros(2, np.uint32))
+
+        def outputs(point: Any) -> Any:
+            return self.forward(point, jax.tree.map(jnp.asarray, batch), model_state, how)[0]
+
+        return jax_roles.without_gradient(outputs, params)
 
     def forward(
         self, params: Any, batch: Mapping[str, Any], model_state: Any, how: Pass

@@ -9,14 +9,14 @@ from torch import nn
 from torch.nn import functional
 
 from algoray.runner import spec
-from algoray.runner.data import Batch
-from algoray.trainers import torch_sharding
-from algoray.workloads.common.parameter_types import pytorch_type
+from algoray.runner.data import Batch, BatchShard
+from algoray.trainers import torch_mesh, torch_sharding
 from algoray.workloads.common.torch_classifier import summed_loss
 from algoray.workloads.common.torch_layers import update_batch_norm_fn
+from algoray.workloads.common.torch_roles import last_layers_names
 from algoray.workloads.common.torch_workload import TorchWorkload
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.custom.common import CustomBase, dropout_parameter, type_or_plain
+from algoray.workloads.custom.common import CustomBase, dropout_parameter
 from algoray.workloads.custom.definition import for_each_example
 from algoray.workloads.custom.loading import Origin
 
@@ -40,10 +40,20 @@ class Workload(CustomBase, TorchWorkload[Origin]):
 
     @functools.cached_property
     def model_params_types(self) -> spec.ParameterTypeTree:
-        return {name: type_or_plain(pytorch_type, name) for name in self.param_shapes}
+        return self._types_by_class
+
+    @functools.cached_property
+    def _output_names(self) -> list[str]:
+        """The layer that a forward pass enters last, wherever the model has made it."""
+        device = torch_mesh.device()
+        inputs = self.source.train_batch(0, 0, BatchShard(2))["inputs"]
+        batch = self.finish_batch({"inputs": self._on_device(inputs)})
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+            model = self.build().to(device).eval()
+            return last_layers_names(model, lambda: self.forward(model, batch, Pass()))
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
-        return param_key.rpartition(".")[0] == list(self.param_shapes)[-1].rpartition(".")[0]
+        return param_key in self._output_names
 
     def finish_batch(self, batch: Batch) -> Batch:
         return {k: v.long() if v.dtype == torch.int32 else v for k, v in batch.items()}
