@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from algoray.workloads.registry import all_facts
+from benchmarks import gpu_check
 from tests.shared_files import ROOT
 
 
@@ -14,15 +17,49 @@ def benchmark(name, flags):
     return json.loads(subprocess.check_output(command))
 
 
+def test_gpu_check_keeps_to_its_time_and_later_runs_carry_on(tmp_path, monkeypatch, capsys):
+    clock, ran = SimpleNamespace(now=0.0), []
+
+    def run(parts, part):
+        """Take a minute, on a machine where one part hangs and one fails."""
+        ran.append(part)
+        clock.now = min(parts.deadline, clock.now + (1e9 if part == "ddp-pytorch" else 60))
+        if clock.now == parts.deadline:
+            raise TimeoutError
+        if part == "ogbg-jax":
+            raise gpu_check.FailedError("CUDA_ERROR_UNKNOWN")
+        return {}
+
+    monkeypatch.setattr(gpu_check.Parts, "run", run)
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(sys, "argv", ["", "--tiny", "--out", str(tmp_path / "check.json")])
+    for _ in range(5):
+        began = clock.now
+        with pytest.raises(SystemExit, match="True"):
+            gpu_check.main()
+        assert clock.now - began < 9 * 60
+    page = (tmp_path / "check.md").read_text()
+    assert page in capsys.readouterr().out and "CUDA_ERROR_UNKNOWN" in page
+    assert page.count("| passed |") == len(gpu_check.PARTS) - 2 and ran.count("resume-jax") == 1
+    assert "| ddp-pytorch | FAILED |" in page
+
+
+def test_gpu_check_covers_every_scored_workload():
+    scored = [facts.name for facts in all_facts() if facts.kind == "scored"]
+    assert {f"{name}-{f}" for name in scored for f in ("jax", "pytorch")} <= set(gpu_check.PARTS)
+
+
 @pytest.mark.release
-def test_gpu_check_runs_on_a_cpu_at_the_tiny_size(tmp_path):
-    parts = f"criteo1tb resume --tiny --out {tmp_path}/check.json"
-    subprocess.run(
-        ["make", "gpu-check", f"ARGS={parts}", f"PYTHON={sys.executable}"], cwd=ROOT, check=True
-    )
-    found = json.loads((tmp_path / "check.json").read_text())["parts"]
-    assert all(figures["same_weights"] for figures in found["resume"].values())
-    assert (tmp_path / "check.md").read_text().count("| `criteo1tb` |") == 2
+def test_no_criteo_batch_opens_a_shard():
+    figures = benchmark("cold_cache", "criteo1tb")
+    # A GPU's quarter of a batch has 7.4 MB; opening all 494 GB reads a page for each record batch.
+    assert figures["mb_a_batch"] < 2 * 7.4 and figures["opening_mb"] < 400
+
+
+@pytest.mark.release
+def test_a_large_state_is_not_saved_at_each_evaluation():
+    figures = benchmark("checkpoint_share", "--gib 1 --seconds 10 --eval-period 1")
+    assert figures["checkpoints_kept"] < figures["evaluations"] / 2
 
 
 @pytest.mark.release

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ EVAL_TRAIN = 3_072
 SIDES = ("inputs", "targets")
 _GENERATED_PAIRS: dict[Split, int] = {"train": 2_048, "validation": 37, "test": 21}
 _GENERATED_WORDS = 24
+_GENERATED_EVALUATED = 64
 
 
 class _Pairs:
@@ -128,5 +129,7 @@ class Translations:
         return source
 
     def synthetic(self) -> Source:
+        # Translating takes long, and generated pairs measure nothing.
+        shape = replace(self, eval_limit=self.eval_limit or _GENERATED_EVALUATED)
         tables = {split: _generated(split, self.length) for split in STORED_SPLITS}
-        return PairSource(tables, subwords.NumberedWords(), self)
+        return PairSource(tables, subwords.NumberedWords(), shape)
