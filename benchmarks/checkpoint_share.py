@@ -1,4 +1,4 @@
-"""Measures the share of wall time that checkpoints take, for a large state and frequent evaluations.
+"""Measures the share of wall time that checkpoints take, with a large state and many evaluations.
 
 The submission holds ballast in its state, and sleeps in each step as if it waited for a GPU. The
 figure is the result's whole time for logging, of which checkpoints are nearly all.

@@ -42,10 +42,11 @@ _MOST_SHARE = 0.45
 
 
 def still_to_run(outcomes: dict[str, Any]) -> list[str]:
-    """Return the parts that have not passed; those that failed go last."""
+    """Return the parts that have not passed, with those that have had their turn last."""
     states = {part: outcomes.get(part, {}).get("state") for part in PARTS}
-    left = [part for part in PARTS if states[part] in (None, "out of time")]
-    return left + [part for part in PARTS if states[part] == "FAILED"]
+    return [
+        part for state in (None, "out of time", "FAILED") for part in PARTS if states[part] == state
+    ]
 
 
 def run_part(part: str, options: Any, limit_s: float, *, last_chance: bool) -> dict[str, Any]:
@@ -131,8 +132,11 @@ def main() -> None:
             break
         has_whole_run = part == chosen[0] and (part in outcomes or len(chosen) == 1)
         limit_s = left_s if has_whole_run else min(left_s, _MOST_SHARE * whole_s)
-        outcomes[part] = run_part(part, options, limit_s, last_chance=has_whole_run)
-        print(f"{part}: {outcomes[part]['state']}", file=sys.stderr)
+        outcome = run_part(part, options, limit_s, last_chance=has_whole_run)
+        print(f"{part}: {outcome['state']}", file=sys.stderr)
+        # Being cut off by the run's end says nothing of a part, nor does it undo what is known.
+        if outcome["state"] != "out of time" or (limit_s < left_s and part not in outcomes):
+            outcomes[part] = outcome
         write_atomically(options.out, json.dumps(found, indent=2))
         write_atomically(options.out.with_suffix(".md"), report(found))
     print(report(found))

@@ -32,7 +32,7 @@ class FailedError(Exception):
 
 @dataclass(frozen=True)
 class Parts:
-    """Each method returns its figures, or raises `FailedError` or, at the deadline, `TimeoutError`."""
+    """Each part returns its figures, or raises `FailedError`, or `TimeoutError` at the deadline."""
 
     tiny: bool
     cards: int
@@ -63,7 +63,7 @@ class Parts:
     def _trial(self, workload: str, framework: str, rows_a_card: int, flags: str) -> list[str]:
         """Return the arguments of a trial that only its steps can end, on an unscaled clock."""
         flags += f" --batch-size {rows_a_card * self.cards} --seed 0 --json"
-        flags += " --time-scale off --budget 3600 --no-stop-at-target"
+        flags += " --budget 3600 --no-stop-at-target"
         return ["algoray", "run", workload, *self._flags(framework), *flags.split()]
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Parts:
             yield process
         finally:
             if self.cards > 1 and process.poll() is None:
-                process.terminate()  # Ray's processes are in no group of ours; the command ends them.
+                process.terminate()  # So that the command ends its Ray.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(5)
             with contextlib.suppress(ProcessLookupError):
