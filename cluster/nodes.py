@@ -2,23 +2,26 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 import ray.train
 
-from algoray.cluster import internals
+from algoray.cluster import copying, internals
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import OFFICIAL_GPUS
-from algoray.runner.options.config import QUEUE_S, WAIT_S, Options
+from algoray.runner.options.config import QUEUE_S, WAIT_S, Options, RunConfig
 from algoray.runner.options.user_files import read_document
 from algoray.trials.driver.layout import Node, has_gpus_of
 from algoray.trials.driver.monitor import TICK_S, Monitor
 from algoray.trials.messages import Layout
+from algoray.trials.sources import node_copy
 
+# The resources that a trial takes on one node.
+Bundle: TypeAlias = dict[str, float]
 _ACCELERATOR = "accelerator_type:"
 # An autoscaler's "no limit" is taken as this many nodes.
 _MOST_NODES = 256
@@ -87,6 +90,24 @@ def _per_worker(layout: Layout, options: Options) -> dict[str, float]:
     return held
 
 
+def _room(
+    bundles: Sequence[Bundle], keep_waiting: Callable[[], bool], avoiding: Collection[str] = ()
+) -> list[str]:
+    """Return a node that is free now for each bundle, or none at all if the wait is given up."""
+    elsewhere = [{"ray.io/node-id": f"!in({','.join(avoiding)})"}] * len(bundles)
+    group = ray.util.placement_group(
+        list(bundles), "STRICT_SPREAD", bundle_label_selector=elsewhere if avoiding else None
+    )
+    try:
+        while not group.wait(5 * TICK_S):
+            if not keep_waiting():
+                return []
+        found = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        return [found[number] for number in range(len(bundles))]
+    finally:
+        ray.util.remove_placement_group(group)
+
+
 class Waiting:
     """One attempt's wait for nodes. Train's own wait can be neither limited nor interrupted."""
 
@@ -100,13 +121,7 @@ class Waiting:
         layout = self._monitor.layout
         each = _per_worker(layout, self._monitor.options)
         bundles = [{name: n * amount for name, amount in each.items()} for n in layout.per_node]
-        group = ray.util.placement_group(bundles, "STRICT_SPREAD")
-        try:
-            while not group.wait(5 * TICK_S):
-                self._go_on_waiting()
-            found = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        finally:
-            ray.util.remove_placement_group(group)
+        found = self._room_with_data(bundles)
         where: dict[str, Any] = {"placement_strategy": "STRICT_PACK"}
         if len(bundles) > 1 and len(bundles) == layout.workers:
             where = {"placement_strategy": "STRICT_SPREAD"}
@@ -118,7 +133,32 @@ class Waiting:
             num_workers=layout.workers, use_gpu=layout.gpu, resources_per_worker=each, **where
         )
 
-    def _go_on_waiting(self) -> None:
+    def _room_with_data(self, bundles: Sequence[Bundle]) -> list[str]:
+        """Return nodes that have room and the data. While they copy it, others may use them."""
+        options = self._monitor.options
+        copy = node_copy(options.workload, options) if isinstance(options, RunConfig) else None
+        have_data: set[str] = set()
+        while True:
+            found = _room(bundles, self._go_on_waiting)
+            if copy is None or have_data.issuperset(found):
+                return found
+            # Trials that begin together find the same free nodes, so all but one go elsewhere.
+            busy: set[str] = set()
+            while lacking := set(found) - have_data - busy:
+                busy_here = copying.copy_to(lacking, copy, self._while_copying)
+                have_data |= lacking - busy_here
+                busy |= busy_here
+                if busy_here:
+                    found = _room(bundles, lambda: False, avoiding=busy)
+            self._began = time.monotonic()  # That was no wait for nodes.
+
+    def _while_copying(self) -> None:
+        self._monitor.tick()
+        if time.monotonic() - self._began > self._next_word_s:
+            self._monitor.view.say("Copying the data to the nodes, before their devices are taken.")
+            self._next_word_s = 2 * self._next_word_s + 60
+
+    def _go_on_waiting(self) -> bool:
         monitor, limit_s = self._monitor, self._limit_s
         monitor.tick()
         waited_s, free = time.monotonic() - self._began, ray.available_resources()
@@ -132,3 +172,4 @@ class Waiting:
                 f"Waited {limit_s:g} s for {monitor.layout}, and {state}. Free or add nodes, ask "
                 "for fewer, or raise --wait-for-nodes."
             )
+        return True

@@ -23,6 +23,10 @@ from algoray.runner.system.meter import meter
 _STREAMS = 4
 
 
+class CopyInProgressError(Exception):
+    """Another process on this node is making the same copy."""
+
+
 def corpora_of(workload: str) -> list[str]:
     """Return the corpus that a workload needs, then any that it reads if they are there.
 
@@ -32,10 +36,10 @@ def corpora_of(workload: str) -> list[str]:
     return [corpus for corpus in MODULES if corpus.startswith(workload.partition("_")[0])]
 
 
-def local_copy(location: str, corpora: Sequence[str], local: Path) -> Path:
+def local_copy(location: str, corpora: Sequence[str], local: Path, wait_s: float = -1) -> Path:
     """Return a data folder below `local` with current copies of the corpora.
 
-    Of the workers on a node, one copies while the others wait.
+    Of the workers on a node, one copies while the others wait, by default without a limit.
     """
     # A folder of our own for each origin: nothing that the user keeps in `local` is replaced.
     copies = local / f"copy-{hashlib.sha256(os.fsencode(location)).hexdigest()[:12]}"
@@ -43,7 +47,7 @@ def local_copy(location: str, corpora: Sequence[str], local: Path) -> Path:
     for corpus in corpora:
         copy = _Copy(location, corpus, cache_folder(copies, corpus))
         try:
-            with filelock.FileLock(copies / f".{corpus}.lock"):
+            with filelock.FileLock(copies / f".{corpus}.lock", timeout=wait_s):
                 if shared := copy.original():
                     copy.refresh(shared)
                 elif corpus == corpora[0]:
@@ -51,6 +55,8 @@ def local_copy(location: str, corpora: Sequence[str], local: Path) -> Path:
                     raise NotPreparedError(f"{problem} Run: {copy.command}", corpus)
                 else:
                     shutil.rmtree(copy.folder, ignore_errors=True)
+        except filelock.Timeout:
+            raise CopyInProgressError from None
         except OSError as error:
             raise UsageError(
                 f"Could not copy {corpus} from {location} to {copies}: {error}. "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from algoray.runner.checkpoint.timing import CheckpointTimer
 from algoray.runner.clock import Clock
 from algoray.runner.control import Control
 from algoray.runner.data import Split
@@ -35,8 +36,8 @@ class Schedule:
     stop_at_target: bool = True
     # Takes the place of the period.
     eval_every_steps: int | None = None
-    # In wall time; an evaluation brings a checkpoint anyway.
-    checkpoint_every_s: float = math.inf
+    # In wall time, and then each evaluation brings one too. With None, as many as are affordable.
+    checkpoint_every_s: float | None = None
     # Set on a scaled clock, where it is the charge for each of the steps that compile: their
     # time does not follow a machine's pace, so no scale could convert it.
     official_step_s: float | None = None
@@ -66,7 +67,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Halt:
-    """What follows a halt. An evaluation may yet give the trial another ending."""
+    """What follows a halt. An evaluation may yet give the trial an ending, or a checkpoint."""
 
     ending: Ending | None = None
     evaluate: bool = False
@@ -92,7 +93,7 @@ def decide_halt(
         return Halt("pruned")
     eval_step, eval_s = schedule.next_eval(progress.evaluations)
     if progress.step >= eval_step or progress.submission_s >= eval_s:
-        return Halt(evaluate=True)
+        return Halt(evaluate=True, save=control.suspend or checkpoint_due)
     # Without either, the halt came a moment early.
     return Halt(save=control.suspend or checkpoint_due)
 
@@ -113,6 +114,8 @@ class Loop:
     evaluate: Callable[[State, Sequence[Split]], Row]
     log: Callable[[Row], None]
     save: Callable[[], None]
+    # Makes known the rows of an evaluation that no checkpoint follows.
+    sync: Callable[[], None]
     wall_s: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
@@ -121,7 +124,7 @@ class Loop:
         self._warm_from = self.progress.step + (WARM_UP_STEPS if self._scaled else 0)
         self._has_prepared = False
         self._last_eval_unix_s = 0.0
-        self._checkpoint_due = self.wall_s() + self.schedule.checkpoint_every_s
+        self._checkpoints = CheckpointTimer(self.schedule.checkpoint_every_s, self.wall_s)
 
     def run(self) -> None:
         """Train until `progress.ending` is set."""
@@ -172,7 +175,7 @@ class Loop:
                 runner.train_state["last_step_end_time"] = unix_s
 
     def _wants_checkpoint(self) -> bool:
-        return self.peers.leads and self.wall_s() >= self._checkpoint_due
+        return self.peers.leads and self._checkpoints.is_due()
 
     def _halt(self, complete: Ending | None) -> None:
         progress, schedule = self.progress, self.schedule
@@ -182,11 +185,19 @@ class Loop:
         checkpoint_due = self.peers.broadcast(self._wants_checkpoint)
         halt = decide_halt(schedule, progress, control, complete, checkpoint_due)
         progress.ending = self._evaluate_in_time(complete) if halt.evaluate else halt.ending
-        if halt.save:
-            self.save()
-            self._checkpoint_due = self.wall_s() + schedule.checkpoint_every_s
+        if halt.save or progress.ending or (halt.evaluate and self._saves_evaluation()):
+            with self._checkpoints.saving():
+                self.save()
+        elif halt.evaluate:
+            self.sync()
         if progress.ending is None and control.suspend:
             raise SuspendedError(f"Stopped at step {progress.step}.")
+
+    def _saves_evaluation(self) -> bool:
+        evaluations = self.progress.evaluations
+        # A time to the target is a result, which no lost worker may take back.
+        is_first_hit = self.schedule.first_hit(evaluations) is evaluations[-1]
+        return is_first_hit or self.peers.broadcast(self._checkpoints.is_affordable)
 
     def _evaluate_in_time(self, complete: Ending | None) -> Ending | None:
         """Evaluate unless preparing for it spends the budget, and return the trial's ending."""

@@ -20,6 +20,8 @@ class Progress:
     logging_s: float = 0.0
     # The part of `raw_submission_s` that was spent inside the input queue.
     data_wait_s: float = 0.0
+    # The wall time for which workers have held the devices, with their start-up and lost work.
+    held_s: float = 0.0
     preemptions: int = 0
     evaluations: list[Row] = field(default_factory=list)
     # Rows in `measurements.csv`; a resume drops what was written after them.
@@ -35,3 +37,19 @@ class Progress:
     def __post_init__(self) -> None:
         # A checkpoint from before there was a scale holds real seconds under the first name.
         self.raw_submission_s = self.raw_submission_s or self.submission_s
+        # Earlier releases knew only the time in the loop.
+        self.held_s = self.held_s or self._loop_s
+
+    @property
+    def _loop_s(self) -> float:
+        return self.raw_submission_s + self.eval_s + self.logging_s
+
+    def advance_to(self, evaluations: list[Row]) -> None:
+        """Take over the evaluations that were written after this progress had been saved."""
+        last, loop_s_before = evaluations[-1], self._loop_s
+        self.evaluations = evaluations
+        self.step, self.submission_s = int(last["global_step"]), last["score"]
+        self.raw_submission_s = last.get("raw_submission_time", last["score"])
+        self.eval_s = last["accumulated_eval_time"]
+        self.logging_s = last["accumulated_logging_time"]
+        self.held_s += self._loop_s - loop_s_before

@@ -132,7 +132,8 @@ class Transcript:
 
 def train(workload, framework, out, workers=1, view=None, **options):
     """Run a trial with `algoray.run`'s options, and return its result."""
-    defaults = {"seed": 1, "device": "cpu", "max_restarts": 0}
+    # With `checkpoint_every`, each evaluation brings a checkpoint however busy the machine is.
+    defaults = {"seed": 1, "device": "cpu", "max_restarts": 0, "checkpoint_every": 600}
     given = {"workload": workload, "framework": framework, "out": out, "workers": workers}
     plan = plan_trial(build_config(RunConfig, defaults | given | options))
     with tempfile.TemporaryDirectory() as scratch:

@@ -63,6 +63,8 @@ class Start:
 
     kind: Literal["fresh", "replace", "resume", "restart"]
     earlier_attempts: int = 0
+    # For how long earlier attempts and calibrations have held the devices.
+    held_s: float = 0.0
 
     @property
     def continues(self) -> bool:

@@ -63,6 +63,8 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         eval_time_s=progress.eval_s,
         logging_time_s=progress.logging_s,
         data_wait_s=progress.data_wait_s,
+        held_time_s=progress.held_s,
+        training_share=progress.raw_submission_s / progress.held_s if progress.held_s else None,
         preemption_count=progress.preemptions,
         metrics=progress.evaluations[-1] if progress.evaluations else {},  # type: ignore[arg-type]
         departures=[*found, *departures.of_resume(progress.preemptions)],

@@ -4,8 +4,8 @@ import functools
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, cast
 
@@ -97,6 +97,8 @@ class _Supervisor:
     # The faults since the newest checkpoint, and that checkpoint's step.
     _faults: list[AlgorayError] = field(default_factory=list)
     _saved_step: int = 0
+    # For how long the trial has held its devices: at first, as far as its checkpoint knows.
+    _held_s: float = 0.0
 
     def say(self, text: str) -> None:
         self.view.say(text)
@@ -128,6 +130,8 @@ class _Supervisor:
         )
 
     def run(self) -> Result:
+        if self.folder.resume_record(self.plan):
+            self._held_s = self.folder.progress().held_s
         while True:
             try:
                 self._calibrate()
@@ -154,28 +158,34 @@ class _Supervisor:
                     f"The workers' {RESULT} has not reached {self.plan.folder}. Is it shared?"
                 )
 
-    def _new_monitor(self) -> Monitor:
-        """Return the monitor of a new group of workers; the last group may no longer write."""
+    @contextmanager
+    def _new_workers(self) -> Iterator[Monitor]:
+        """Yield the monitor of a new group of workers; the last group may no longer write."""
         attempt = self.folder.new_attempt()
-        return Monitor(self.launcher.mailbox, attempt, self.layout, self.plan.config, self)
+        monitor = Monitor(self.launcher.mailbox, attempt, self.layout, self.plan.config, self)
+        try:
+            yield monitor
+        finally:
+            self._held_s += monitor.held_s
 
     def _calibrate(self) -> None:
         """Find the clock's scale in a job of its own, since the trial is owed fresh processes."""
         if self.plan.config.time_scale != "auto":
             return
         job = functools.partial(calibrating.for_trial, self.plan)
-        calibration = _answer(job, self.launcher, self._new_monitor())
+        with self._new_workers() as monitor:
+            calibration = _answer(job, self.launcher, monitor)
         if calibration != self.plan.calibration:
             self.say(f"Calibrated: a second here counts as {calibration.scale:.4g}.")
         self.plan = replace(self.plan, calibration=calibration)
 
     def _train(self) -> None:
-        monitor = self._new_monitor()
-        start = self.folder.start_for(self.plan)
-        if start.kind == "restart":
-            lost = "; ".join(self.folder.lost_state(self.plan))
-            self.say(f"No checkpoint holds {lost}, so the trial starts again from step 0.")
-        self.launcher.run(functools.partial(attempt.train, self.plan, start), monitor)
+        with self._new_workers() as monitor:
+            start = replace(self.folder.start_for(self.plan), held_s=self._held_s)
+            if start.kind == "restart":
+                lost = "; ".join(self.folder.lost_state(self.plan))
+                self.say(f"No checkpoint holds {lost}, so the trial starts again from step 0.")
+            self.launcher.run(functools.partial(attempt.train, self.plan, start), monitor)
 
     def _finished(self) -> Result | None:
         is_ours = self.folder.resume_record(self.plan) is not None

@@ -3,21 +3,35 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from algoray.runner.system.machine import local_cpus
 from algoray.runner.system.peers import Peers
 
 # A digest's file, offset and length.
 Index: TypeAlias = dict[str, tuple[str, int, int]]
 Fetch: TypeAlias = Callable[[], NDArray[Any]]
+_PIECE_BYTES = 1 << 24
+_HASHING_THREADS = 8
 
 
 def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _digest(content: NDArray[np.uint8]) -> str:
+    """Return the content's name. The devices wait for it, so many cores hash a large one."""
+    if content.size <= _PIECE_BYTES:
+        return hashlib.sha256(content.data).hexdigest()[:32]
+    pieces = np.split(content, range(_PIECE_BYTES, content.size, _PIECE_BYTES))
+    with ThreadPoolExecutor(min(local_cpus(), _HASHING_THREADS)) as threads:
+        digests = threads.map(lambda piece: hashlib.sha256(piece.data).digest(), pieces)
+        return hashlib.sha256(b"pieces" + b"".join(digests)).hexdigest()[:32]
 
 
 class BlobWriter:
@@ -32,7 +46,7 @@ class BlobWriter:
 
     def add(self, fetch: Fetch) -> str:
         content = raw_bytes(fetch())
-        digest = hashlib.sha256(content.data).hexdigest()[:32]
+        digest = _digest(content)
         if not self._peers.leads:
             self._later[digest] = fetch
         elif digest not in self._index:

@@ -120,8 +120,8 @@ class Placement(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_d
     """A folder on each node's own disk, to which the data is copied once."""
     keep_checkpoints: Natural = 2
     """How many of the newest checkpoints stay; 0 writes none."""
-    checkpoint_every: Duration = 600
-    """The most wall time between two checkpoints, in seconds or as `10m`."""
+    checkpoint_every: Duration | None = None
+    """Save at each evaluation and at least this often, as `10m`. Default: in 3% of the time."""
     wandb: bool = False
     """Also log to Weights & Biases."""
     profile: bool = False

@@ -3,20 +3,25 @@
 import concurrent.futures
 import json
 import os
+import shutil
 import time
 import zipfile
 
+import filelock
 import pytest
 
 import algoray
 from algoray.cli.app import dispatch
 from algoray.cluster.connection import private_ray
 from algoray.cluster.train import OnRay
-from algoray.runner.options.config import Options
+from algoray.datasets.corpus import find_corpus
+from algoray.datasets.preparation import prepare
+from algoray.runner.options.config import Options, RunConfig
 from algoray.trials.driver.console import Quiet
 from algoray.trials.driver.layout import choose_layout
 from algoray.trials.run import run_job
-from tests.launch import steps, train
+from algoray.trials.sources import node_copy
+from tests.launch import Transcript, steps, train
 from tests.submitting import FREEZE, KILL, SCRIPTED, fault, notes, rows, submission
 
 pytestmark = pytest.mark.slow
@@ -83,6 +88,44 @@ def test_concurrent_trials_never_share_a_gpu(framework, layout, tmp_path):
             *pool.map(lambda _: run_job(meet, OnRay(), chosen, options, Quiet()), "ab"), strict=True
         )
     assert seen == granted and sorted(granted[0] + granted[1]) == list("0123")
+
+
+@pytest.mark.release
+def test_data_is_copied_to_a_node_while_its_gpus_are_free(tmp_path, write_idx):
+    import ray
+
+    prepare(find_corpus("mnist"), tmp_path / "data", write_idx(tmp_path / "raw"))
+    places = {"data_dir": str(tmp_path / "data"), "local_cache": str(tmp_path / "local")}
+    options = RunConfig(workload="mnist", framework="pytorch", device="gpu", workers=1, **places)
+    copies = node_copy("mnist", options).make()
+    shutil.rmtree(copies / "mnist.cache")
+
+    def find_copy(_):
+        return (copies / "mnist.cache/manifest.json").exists()
+
+    layout, view = choose_layout(options, OnRay().nodes(options)), Transcript()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        # As if another trial were copying, for long enough that this one looks for another node.
+        with filelock.FileLock(copies / ".mnist.lock"):
+            job = pool.submit(run_job, find_copy, OnRay(), layout, options, view)
+            while not (
+                job.done() or any(map(avoids_a_node, ray.util.placement_group_table().values()))
+            ):
+                time.sleep(0.1)
+            everything = ray.util.placement_group([{"GPU": 4}])
+            assert everything.wait(60) and not job.done()
+            ray.util.remove_placement_group(everything)
+        assert job.result()
+    assert any("Copying the data" in line for line in view.said)
+
+
+def avoids_a_node(group):
+    """Say whether it is a request for one GPU that was given up without a node."""
+    return (
+        group["bundles"] == {0: {"GPU": 1}}
+        and not group["bundles_to_node_id"][0]
+        and group["state"] == "REMOVED"
+    )
 
 
 def test_gpus_that_do_not_work_are_an_error(tmp_path):

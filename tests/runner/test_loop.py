@@ -82,7 +82,7 @@ class World:
             self.saved.append(self.steps)
 
         clock = Clock(self.progress, peers, self.wait, lambda: self.now, scale)
-        parts = self.mark, self.evaluate, lambda row: None, save, lambda: self.now
+        parts = self.mark, self.evaluate, lambda row: None, save, lambda: None, lambda: self.now
         Loop(
             schedule, self.progress, self, peers, clock, lambda: control or Control(), *parts
         ).run()
@@ -119,9 +119,10 @@ def column(progress, name):
         (5, Control(), None, False, Halt(save=False)),
         (5, Control(), None, True, Halt()),
         (5, Control(suspend=True), None, False, Halt()),
-        (11, Control(), None, False, Halt(evaluate=True)),
+        (11, Control(), None, False, Halt(evaluate=True, save=False)),
+        (11, Control(), None, True, Halt(evaluate=True)),
         (11, Control(suspend=True), None, False, Halt(evaluate=True)),
-        (11, Control(bound_s=11), None, False, Halt(evaluate=True)),
+        (11, Control(bound_s=11), None, False, Halt(evaluate=True, save=False)),
         (12, Control(bound_s=11), None, False, Halt("pruned")),
         (12, Control(bound_s=11, stop="gave_up"), None, False, Halt("gave_up")),
         (5, Control(), "max_steps", False, Halt("max_steps", evaluate=True)),
@@ -265,6 +266,33 @@ def test_checkpoints_come_by_wall_time_too_and_off_the_clock():
     world = World(log_s=9)
     progress = world.run(replace(SCHEDULE, checkpoint_every_s=4, budget_s=15))
     assert world.saved == [1, 5, 9, 11, 15] and column(progress, "score") == [1, 11]
+
+
+@pytest.mark.parametrize("cost_s", [0.01, 0.3, 5, 14])
+@pytest.mark.parametrize("budget_s", [1000, 1717, 3333])
+@pytest.mark.parametrize("period_s", [3, 43, 5000])
+def test_checkpoints_take_at_most_three_percent(cost_s, budget_s, period_s):
+    world = World(log_s=cost_s, eval_s=1)
+    progress = world.run(replace(SCHEDULE, budget_s=budget_s, eval_period_s=period_s))
+    assert progress.logging_s <= 0.03 * world.now
+    assert (world.saved[0], world.saved[-1]) == (1, progress.step)
+    # Nor are they needlessly rare: a wait for the allowance, and then for an evaluation.
+    longest_s = max(3 * cost_s, 2) / 0.025 + min(period_s + 1, 601)
+    assert max(later - earlier for earlier, later in pairwise(world.saved)) <= longest_s
+
+
+def test_cheap_checkpoints_follow_each_evaluation_and_a_first_hit_is_always_saved():
+    cheap, dear = World(log_s=0.1), World(log_s=30, good_from=25)
+    for world in (cheap, dear):
+        world.run(replace(SCHEDULE, budget_s=45, stop_at_target=False))
+    assert (cheap.saved, dear.saved) == ([1, 11, 21, 31, 41, 45], [1, 31, 45])
+
+
+def test_ranks_agree_on_checkpoints_whatever_each_ones_disk_does():
+    worlds = [World(log_s=1), World(log_s=0)]
+    on_ranks(worlds, replace(SCHEDULE, budget_s=200))
+    assert worlds[0].saved == worlds[1].saved
+    assert 2 < len(worlds[0].saved) < len(worlds[0].progress.evaluations) / 2
 
 
 @pytest.mark.parametrize("bound_s", [3.5, 10.5, 11.5])

@@ -13,7 +13,7 @@ import algoray
 from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.trials.driver import monitor
 from tests.launch import Transcript, steps, train
-from tests.submitting import KILL, fault, notes, submission
+from tests.submitting import KILL, fault, notes, rows, submission
 
 NOTICE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.05)"
 
@@ -157,3 +157,41 @@ def test_a_folder_name_that_is_not_utf8_holds_a_trial_but_not_for_wandb(tmp_path
     assert not out.exists()
     result = train("digits", "pytorch", out, **steps(3))
     assert result.steps == 3 and len(list(out.glob("*/*/*/*/result.json"))) == 1
+
+
+SLOW_TO_SAVE = """
+from algoray.runner.checkpoint.checkpoints import Checkpoints
+
+def save(self, *arguments, own=Checkpoints.save):
+    note("saved")
+    time.sleep(0.7)
+    own(self, *arguments)
+
+Checkpoints.save = save
+"""
+
+
+def test_a_loss_several_evaluations_after_a_checkpoint_costs_only_time(tmp_path):
+    lost_work = fault(f"time.sleep(1); {KILL}", 7)
+    path = submission(tmp_path, "pytorch", SLOW_TO_SAVE + lost_work)
+    options = {"submission": path, "eval_every_steps": 2, "checkpoint_every": None, **steps(10)}
+    result = train("digits", "pytorch", tmp_path / "a", max_restarts=1, **options)
+    # The first of each attempt and the last, of nine evaluations in all.
+    assert notes(path) == ["saved"] * 3
+    unbroken = train("digits", "pytorch", tmp_path / "b", **options)
+    assert (result.weights_digest, result.preemption_count) == (unbroken.weights_digest, 1)
+    losses = [[row["validation/loss"] for row in rows(each)] for each in (result, unbroken)]
+    assert losses[0] == losses[1] and len(losses[0]) == 6
+    assert result.held_time_s > result.logging_time_s + result.raw_submission_time_s + 1
+    assert result.training_share == result.raw_submission_time_s / result.held_time_s
+
+
+def test_a_failed_trial_reports_the_evaluations_after_its_last_checkpoint(tmp_path):
+    path = submission(tmp_path, "idle", SLOW_TO_SAVE + fault("raise RuntimeError", 7))
+    options = {"submission": path, "eval_every_steps": 2, "checkpoint_every": None, **steps(10)}
+    with pytest.raises(algoray.TrialError):
+        train("digits", "pytorch", tmp_path, **options)
+    (stored,) = tmp_path.glob("*/*/*/*/result.json")
+    result = algoray.Result.read(stored.parent)
+    assert (result.steps, result.submission_time_s) == (6, rows(result)[-1]["score"])
+    assert 0 < result.training_share < 1

@@ -118,6 +118,9 @@ def summary(result: Result) -> str:
         + f"{result.data_wait_s:,.2f} s of it waiting for data",
         "Off the clock": f"{result.eval_time_s:,.2f} s evaluating, "
         f"{result.logging_time_s:,.2f} s logging",
+        "Devices held": f"{result.held_time_s:,.2f} s, {result.training_share:.0%} of it training"
+        if result.training_share
+        else "not known",
         "Departures": f"\n{'':19}".join(result.departures) or "none",
         "Results": result.folder,
     }

@@ -47,10 +47,16 @@ class Monitor:
         self._progressed = time.monotonic()
         self.control = Control()
         self._warned: set[str] = set()
+        self._first_heard: float | None = None
 
     @property
     def done(self) -> bool:
         return all(status.done for status in self.statuses)
+
+    @property
+    def held_s(self) -> float:
+        """The time since the first worker was heard, which leaves out any wait for nodes."""
+        return 0.0 if self._first_heard is None else time.monotonic() - self._first_heard
 
     def tick(self) -> None:
         """Exchange news; raises whatever ends the attempt early."""
@@ -74,6 +80,8 @@ class Monitor:
 
     def _read(self) -> list[WorkerStatus]:
         news = self.mailbox.receive(statuses_of(self.attempt))
+        if news and self._first_heard is None:
+            self._first_heard = time.monotonic()
         for status in news:
             if status.activity != self.statuses[status.rank].activity:
                 self._progressed = time.monotonic()

@@ -179,9 +179,11 @@ class LockedFolder(TrialFolder):
         else:
             self.begin(plan, Start("replace"))
         progress = self.progress()
-        written = [] if ending else self.evaluations(whole_lines=True)
+        # A sweep may take a pruned trial up again, from its checkpoint.
+        is_final = ending in (None, "scheduler")
+        written = self.evaluations(whole_lines=True) if is_final else []
         if len(written) > len(progress.evaluations):
-            progress.evaluations = written  # A hit counts, also if no checkpoint followed it.
+            progress.advance_to(written)  # A hit counts, also if no checkpoint followed it.
         progress.ending = ending
         progress.preemptions = record.attempts - 1 if record else 0
         return self.finish(plan, progress, **more)

@@ -30,6 +30,7 @@ from algoray.trials.worker.user_code import UserCode
 
 def train(plan: Plan, start: Start, context: WorkerContext) -> None:
     """Train until the trial ends, and leave its result in its folder."""
+    held_since = time.monotonic() - start.held_s
     with ExitStack() as stack:
         folder = stack.enter_context(TrialFolder.opened(plan.folder, context.attempt))
         source = preflight.check_nodes(plan, context, folder)
@@ -62,7 +63,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         training.queue.connect(stream, sample)
         clock = Clock(progress, peers, trainer.wait, time.perf_counter, plan.time_scale or 1.0)
         status = StatusReporter(plan, context, progress, clock)
-        halts = _AtHalts(context, folder, code, training, recorder, status, components)
+        halts = _AtHalts(context, folder, code, training, recorder, status, components, held_since)
         loop = Loop(
             plan.schedule,
             progress,
@@ -74,6 +75,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
             evaluate,
             halts.log,
             halts.save,
+            halts.sync,
         )
         # This compiles something of ours at first, which must not be charged.
         trainer.mark(training.runner.state)
@@ -96,6 +98,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         if profiler:
             found |= profiler.figures(plan, context, components, training, before)
         if recorder:
+            progress.held_s = time.monotonic() - held_since
             recorder.finish(code.as_run(), workers, feed.loaders, **found)
         peers.barrier()  # What follows must not stand between a trial and its result.
         training.save_weights_to_evaluate()
@@ -131,6 +134,8 @@ class _AtHalts:
     recorder: Recorder | None
     status: StatusReporter
     components: WorkerComponents
+    # When the trial would have begun to hold its devices, had it held them without a break.
+    held_since: float
 
     def log(self, row: Row) -> None:
         self.context.enter("saving")
@@ -139,6 +144,11 @@ class _AtHalts:
             observer.on_finite_evaluation()
         if self.recorder:
             self.recorder.log(row)
+
+    def sync(self) -> None:
+        self.folder.sync()
+        self.status.note_rows_written()
+        self.context.enter("training")
 
     def save(self) -> None:
         context, training = self.context, self.training
@@ -149,6 +159,7 @@ class _AtHalts:
         stopping = any(context.peers.gather(context.control.suspend))
         self.code.save()
         self.folder.sync()
+        training.progress.held_s = time.monotonic() - self.held_since
         training.save(then=self.status.note_checkpoint)
         if stopping:
             # The first rank to stop ends the attempt, so none may before this one counts.

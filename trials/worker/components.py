@@ -15,6 +15,7 @@ from algoray.algorithms.registry import built_in
 from algoray.algorithms.splitting import made_to_split, micro_batch_count
 from algoray.compat.code.loading import loaded, module_of
 from algoray.compat.code.project import Project
+from algoray.compat.official_workloads import give_official_class_name
 from algoray.runner import frameworks
 from algoray.runner.data import BatchShard, Source
 from algoray.runner.errors import UsageError
@@ -121,6 +122,7 @@ def assemble(
         shard, batch_size=_eval_batch_size(plan, submission, source, shard.devices)
     )
     workload = build_workload(plan.facts, plan.framework, hardware.setup)
+    give_official_class_name(workload)
     user_log = stack.enter_context(UserLog(workload, plan.framework).receiving())
     workload.warn = context.warn
     workload.observer = StepObserver(trainer.hold)
