@@ -38,9 +38,9 @@ class Schedule:
     eval_every_steps: int | None = None
     # In wall time, and then each evaluation brings one too. With None, as many as are affordable.
     checkpoint_every_s: float | None = None
-    # Set on a scaled clock, where it is the charge for each of the steps that compile: their
-    # time does not follow a machine's pace, so no scale could convert it.
-    official_step_s: float | None = None
+    # On a scaled clock the first compilation is free: its time does not follow a machine's pace,
+    # so no scale could convert it.
+    scaled: bool = False
 
     def first_hit(self, rows: Sequence[Row], split: Any = "validation") -> Row | None:
         """Return the first evaluation that meets the split's target."""
@@ -120,8 +120,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._pacer = Pacer(self.peers, self.clock.elapsed_s)
-        self._scaled = self.schedule.official_step_s is not None
-        self._warm_from = self.progress.step + (WARM_UP_STEPS if self._scaled else 0)
+        self._warm_from = self.progress.step + (WARM_UP_STEPS if self.schedule.scaled else 0)
         self._has_prepared = False
         self._last_eval_unix_s = 0.0
         self._checkpoints = CheckpointTimer(self.schedule.checkpoint_every_s, self.wall_s)
@@ -141,7 +140,7 @@ class Loop:
         while progress.ending is None:
             self._show_train_state()
             cold = progress.step < self._warm_from
-            self.clock.switch("submission_s", self.schedule.official_step_s if cold else None)
+            self.clock.switch("submission_s", compiles_free=cold)
             self._halt(self._train(one_step=cold))
         self.clock.switch(None)
 
@@ -208,10 +207,10 @@ class Loop:
         return "budget"
 
     def _prepare_for_eval(self, complete: bool) -> None:
-        compiles = self._scaled and not self._has_prepared
+        compiles = self.schedule.scaled and not self._has_prepared
         self._has_prepared = True
         self.runner.train_state["training_complete"] = complete
-        self.clock.switch("submission_s", 0.0 if compiles else None)
+        self.clock.switch("submission_s", compiles_free=compiles)
         self.runner.prepare_for_eval(self.progress.step)
         self.clock.switch("eval_s")
 
@@ -225,6 +224,7 @@ class Loop:
         self._last_eval_unix_s = self.peers.broadcast(time.time)
         row |= {
             "global_step": progress.step,
+            "batches_drawn": progress.batches_drawn,
             "score": progress.submission_s,
             "accumulated_submission_time": progress.submission_s,
             "accumulated_eval_time": progress.eval_s,
@@ -232,7 +232,7 @@ class Loop:
             "total_duration": progress.raw_submission_s + progress.eval_s + progress.logging_s,
             "preemption_count": progress.preemptions,
         }
-        if self._scaled:
+        if self.schedule.scaled:
             row["raw_submission_time"] = progress.raw_submission_s
         progress.evaluations.append(row)
         self.runner.eval_results.append(_pair(row))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from algoray.runner.checkpoint.snapshot import Codec
+from algoray.runner.compilation import CompilationTimer
 from algoray.runner.data import Batch
 from algoray.runner.facts import Kernels, Ruleset, Setup
 
@@ -105,6 +106,9 @@ class Trainer(Protocol):
     def codec(self) -> Codec: ...
 
     def peak_device_bytes(self) -> int | None: ...
+
+    def timed_compilation(self) -> AbstractContextManager[CompilationTimer]:
+        """Return a block in which the framework's compilation is timed."""
 
     def trace(self, folder: Path) -> AbstractContextManager[Any]:
         """Return a block whose work is written to the folder as the framework's own trace."""

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from algoray.runner.checkpoint.snapshot import Codec
+from algoray.runner.compilation import CompilationTimer
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import SPLIT_METRIC, Hardware, Keys, Predictor, State
-from algoray.trainers import jax_mesh, jax_startup
+from algoray.trainers import jax_compilation, jax_mesh, jax_startup
 from algoray.trainers.jax_codec import JaxCodec
 from algoray.trainers.jax_keys import JaxKeys
 
@@ -139,6 +140,9 @@ class Trainer:
     def peak_device_bytes(self) -> int | None:
         statistics = [device.memory_stats() or {} for device in jax.local_devices()]
         return max(entry.get("peak_bytes_in_use", 0) for entry in statistics) or None
+
+    def timed_compilation(self) -> contextlib.AbstractContextManager[CompilationTimer]:
+        return jax_compilation.timed()
 
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
         return jax.profiler.trace(folder)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from algoray.runner.checkpoint.snapshot import Codec
+from algoray.runner.compilation import CompilationTimer
 from algoray.runner.data import Batch, for_device
 from algoray.runner.facts import Ruleset
 from algoray.runner.system.peers import Peers
@@ -134,6 +135,11 @@ class Trainer:
 
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._gpu else None
+
+    def timed_compilation(self) -> contextlib.AbstractContextManager[CompilationTimer]:
+        from algoray.trainers import torch_compilation  # Dynamo takes seconds to import.
+
+        return torch_compilation.timed()
 
     @contextlib.contextmanager
     def trace(self, folder: Path) -> Iterator[None]:

@@ -73,6 +73,7 @@ def of_hardware(plan: Plan, hardware: Hardware, names: Sequence[str], nodes: int
         yield "torch_compile: off"
 
 
-def of_resume(preemptions: int) -> Iterator[str]:
+def of_resume(plan: Plan, preemptions: int) -> Iterator[str]:
     if preemptions:
-        yield f"resume: resumed {counted(preemptions, 'time')}; recompiling was charged"
+        charged = "" if plan.time_scale else "; recompiling was charged"
+        yield f"resume: resumed {counted(preemptions, 'time')}{charged}"

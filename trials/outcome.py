@@ -3,7 +3,7 @@
 import hashlib
 import importlib.metadata
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,10 +33,27 @@ def weights_digest(weights: Iterable[tuple[str, np.ndarray]]) -> str:
     return digest.hexdigest()
 
 
-def planned_conditions(plan: Plan) -> Conditions:
-    """Return a trial's conditions, as far as they are known before it has opened its data."""
-    record = {"format_version": FORMAT_VERSION, "workload": plan.config.workload}
-    return conditions_of(record | {"config": plan.config.model_dump(), "target": plan.target})
+def conditions_under(
+    plan: Plan,
+    found: Sequence[str] = (),
+    hardware: Mapping[str, Any] | None = None,
+    data_digest: str = "",
+    first_weights: str | None = None,
+) -> Conditions:
+    """Return a trial's conditions, from its plan and the departures and digests found so far."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "workload": plan.config.workload,
+        "config": plan.config.model_dump(),
+        "target": plan.target,
+        "time_scale": plan.time_scale,
+        "departures": found,
+        "hardware": hardware,
+    }
+    checked = plan.calibration is not None and plan.calibration.noise is not None
+    return conditions_of(
+        record, data_digest=data_digest, first_weights=first_weights, checked=checked
+    )
 
 
 def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
@@ -44,6 +61,9 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
     schedule = plan.schedule
     hit = schedule.first_hit(progress.evaluations)
     found = dict.fromkeys([*progress.departures, *departures.of_plan(plan)])
+    examples = None
+    if hit and "batches_drawn" in hit and more.get("batch_size"):
+        examples = int(hit["batches_drawn"]) * more["batch_size"]
     return Result(
         status="reached" if hit and progress.ending else _STATUS.get(progress.ending, "missed"),
         ended_by=progress.ending or "error",
@@ -55,6 +75,7 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         budget_s=schedule.budget_s,
         time_to_target_s=hit["score"] if hit else None,
         steps_to_target=int(hit["global_step"]) if hit else None,
+        examples_to_target=examples,
         steps=progress.step,
         submission_time_s=progress.submission_s,
         time_scale=plan.time_scale,
@@ -67,7 +88,7 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         training_share=progress.raw_submission_s / progress.held_s if progress.held_s else None,
         preemption_count=progress.preemptions,
         metrics=progress.evaluations[-1] if progress.evaluations else {},  # type: ignore[arg-type]
-        departures=[*found, *departures.of_resume(progress.preemptions)],
+        departures=[*found, *departures.of_resume(plan, progress.preemptions)],
         config=plan.config.model_dump(),
         versions=versions(plan.framework),
         submission_sha256=plan.submission.sha256,

@@ -13,13 +13,18 @@ from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.traits import Traits, plain_batch_size
 from algoray.runner.facts import Facts, Framework, Ruleset, budget_s
 from algoray.runner.loop import Schedule
-from algoray.runner.options.config import RunConfig, TrialConfig
+from algoray.runner.options.config import Options, RunConfig, TrialConfig
 from algoray.runner.records.calibration import Calibration
 from algoray.workloads.custom.loading import Origin
 from algoray.workloads.registry import find_facts
 
 MEASURING_SEED = 2**62 + 1
 _BUILT_IN = Traits(("jax", "pytorch"), pmap=False, old=False, may_shard=True)
+
+
+def has_official_pace(options: Options, facts: Facts[Any]) -> bool:
+    """Say whether the budget is one of the benchmark's, which were set on the official machine."""
+    return facts.kind != "development" and options.size == "full"
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,7 @@ class Plan:
         """What a real second counts as; None for raw seconds, and until `auto` is calibrated."""
         if self.config.time_scale == "auto":
             return self.calibration.scale if self.calibration else None
-        return self.config.time_scale
+        return None if self.config.time_scale == "off" else self.config.time_scale
 
     @property
     def framework(self) -> Framework:
@@ -145,7 +150,7 @@ class Plan:
             config.stop_at_target,
             config.eval_every_steps,
             config.checkpoint_every if config.keep_checkpoints else math.inf,
-            self.official_facts.official_step_s if config.time_scale else None,
+            scaled=config.time_scale != "off",
         )
 
     def changed(self, **options: Any) -> "Plan":

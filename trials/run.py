@@ -175,8 +175,8 @@ class _Supervisor:
         job = functools.partial(calibrating.for_trial, self.plan)
         with self._new_workers() as monitor:
             calibration = _answer(job, self.launcher, monitor)
-        if calibration != self.plan.calibration:
-            self.say(f"Calibrated: a second here counts as {calibration.scale:.4g}.")
+        if calibration.scale != self.plan.time_scale:
+            self.say(f"In benchmark seconds, a second here counts as {calibration.scale:.4g}.")
         self.plan = replace(self.plan, calibration=calibration)
 
     def _train(self) -> None:

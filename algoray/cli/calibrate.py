@@ -17,7 +17,7 @@ _OPTIONS = (
 
 @with_options(Options, only=_OPTIONS)
 def calibrate(*workloads: str, json: Switch = False, **options: Any) -> None:
-    """Time the baseline's step here, and keep each workload's scale for `--time-scale auto`.
+    """Time the baseline's step here, and keep each workload's scale for benchmark seconds.
 
     Parameters
     ----------
@@ -49,6 +49,4 @@ def calibrate(*workloads: str, json: Switch = False, **options: Any) -> None:
             for c in found
         ),
     )
-    print(
-        "\nWith --time-scale auto, the same --out and these options, a second counts as its scale."
-    )
+    print("\nTrials with the same --out and these options check their scale, and then use it.")

@@ -106,6 +106,7 @@ def _plan(
         "ruleset": flags["tuning_ruleset"],
         "trial": index + 1,
         "seed": seed,
+        "time_scale": "off",
         "out": flags["experiment_dir"],
         "max_steps": flags["max_global_steps"],
         "eval_splits": "none" if flags["skip_evals"] else "all",

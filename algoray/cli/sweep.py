@@ -134,7 +134,13 @@ def _print_results(found: "SweepResult") -> None:
 
     metrics = {row["metric"] for row in found.table}
     metric = metrics.pop() if len(metrics) == 1 else "value"
-    _print_trials(found.table, {"value": metric, "steps": "steps", "status": "status"})
+    rows = [
+        row | {"status": row["standing"].replace("_", " ")}
+        if row["standing"] == "void" or (row["status"], row["standing"]) == ("missed", "cut_short")
+        else row
+        for row in found.table
+    ]
+    _print_trials(rows, {"value": metric, "steps": "steps", "status": "status"})
     ranked = any(each.best_value is not None for each in found.workloads.values())
     print()
     print_table(

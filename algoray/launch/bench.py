@@ -25,6 +25,7 @@ from algoray.trials.run import run_job
 from algoray.trials.sweep.planning import expand_workloads
 from algoray.trials.worker.context import Answer, Job
 from algoray.trials.worker.step_timing import Length
+from algoray.workloads.registry import distinct_names
 
 
 def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: bool) -> list[Plan]:
@@ -42,7 +43,7 @@ def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: 
     # The seed is fixed, so that two measurements see the same batches.
     configs = (
         build_config(RunConfig, {**options, "workload": workload, "framework": name, "seed": 0})
-        for workload in dict.fromkeys(workloads)
+        for workload in distinct_names(workloads)
         for name in wanted or [default_framework()]
     )
     return [plan_trial(config) for config in configs]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs `algoray run` or `algoray sweep` on a Ray cluster made of this job's nodes:
-#   sbatch algoray.sbatch sweep all --submission my_optimizer --time-scale auto
+#   sbatch algoray.sbatch sweep all --submission my_optimizer
 # Before its time is up the job writes checkpoints and queues itself again, until the work is done.
 # algoray must be on the PATH, and --out and --data-dir on storage that all nodes share.
 #SBATCH --job-name=algoray

@@ -12,7 +12,7 @@ metadata:
 spec:
   # With --resume, a job that Kubernetes starts again carries on.
   entrypoint: >-
-    algoray sweep all --submission nadamw --resume --time-scale auto
+    algoray sweep all --submission nadamw --resume
     --gpus-per-node 4 --accelerator A100
     --data-dir s3://CHANGE/data --out s3://CHANGE/results --local-cache /scratch
   backoffLimit: 2

@@ -169,8 +169,8 @@ class Options(Placement, frozen=True):
     """Seconds on the clock between evaluations. Default: the workload's."""
     eval_every_steps: Count | None = None
     """Evaluate at multiples of this step instead, so that runs repeat exactly."""
-    time_scale: TimeScale | Literal["auto"] | None = None
-    """Run in benchmark seconds: a real second counts as this many, or as calibrated (`auto`)."""
+    time_scale: TimeScale | Literal["auto", "off"] | None = None
+    """`auto`: benchmark seconds, the default for a scored workload. `off`: raw. Or a factor."""
     step_hint: Count | None = None
     """The steps over which schedules run, and the default of --max-steps."""
     target: Finite | None = None
@@ -264,6 +264,7 @@ class TrialConfig(RunConfig, frozen=True):
     framework: Framework
     seed: Seed
     data_dir: Location
+    time_scale: TimeScale | Literal["auto", "off"]
     trial: Count = 1
 
 

@@ -15,7 +15,7 @@ from algoray.runner.system.files import require_version, strict_json, writing
 
 FORMAT_VERSION = 1
 FOLDER = ".calibration"
-# The options that change the baseline's pace in both frameworks.
+# The options that change the baseline's pace.
 OPTIONS = {
     "gpus_per_trial",
     "size",
@@ -31,18 +31,24 @@ OPTIONS = {
 
 class Calibration(pydantic.BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
-    # The workload, the hardware and the options for which the figure holds.
+    # The workload with its data, the hardware and the options for which the figure holds.
     setting: dict[str, Any]
-    # The one in which it was measured; the figure serves both.
     framework: str
     official_step_s: Seconds
     step_s: Seconds
     steps: int
+    # The relative spread of the step's time while it was measured. Release 0.2 lacks it, and
+    # never checked a calibration.
+    noise: float | None = None
 
     @property
     def scale(self) -> float:
         """The benchmark seconds in a real one."""
         return self.official_step_s / self.step_s
+
+    def holds_for(self, setting: Mapping[str, Any]) -> bool:
+        """Say whether it was measured in this setting, as far as its release recorded that."""
+        return {"framework": self.framework, **self.setting}.items() <= setting.items()
 
 
 def _name(setting: Mapping[str, Any]) -> str:
@@ -64,23 +70,26 @@ def _read(store: storage.Store, name: str) -> Calibration | None:
 
 
 def find(root: str, setting: Mapping[str, Any]) -> Calibration | None:
-    """Return the calibration that the results' root holds for exactly this setting."""
+    """Return the calibration that the results' root holds for this setting."""
     with storage.opened(storage.join(root, FOLDER)) as store:
-        return _read(store, _name(setting))
+        if found := _read(store, _name(setting)):
+            return found
+        names = (name for name in _names(store) if name.startswith(f"{setting['workload']}-"))
+        older = (found for name in names if (found := _read(store, name)))
+        return next((found for found in older if found.holds_for(setting)), None)
+
+
+def _names(store: storage.Store) -> list[str]:
+    return [name for name in store.names() if re.fullmatch(r"\w.*-[0-9a-f]{12}\.json", name)]
 
 
 def every(root: str) -> list[Calibration]:
     with storage.opened(storage.join(root, FOLDER)) as store:
-        names = [name for name in store.names() if re.fullmatch(r"\w.*-[0-9a-f]{12}\.json", name)]
-        return [found for name in names if (found := _read(store, name))]
+        return [found for name in _names(store) if (found := _read(store, name))]
 
 
-def keep(root: str, calibration: Calibration, *, replace: bool) -> Calibration:
-    """Store the calibration unless another came first, and return the one that now holds."""
-    name = _name(calibration.setting)
+def keep(root: str, calibration: Calibration) -> None:
+    """Store the calibration in the place of any earlier one for its setting."""
     with storage.opened(storage.join(root, FOLDER)) as store, writing(store.location):
-        if not replace and (earlier := _read(store, name)):
-            return earlier
         store.path.mkdir(parents=True, exist_ok=True)
-        store.write(name, strict_json(calibration.model_dump()))
-    return calibration
+        store.write(_name(calibration.setting), strict_json(calibration.model_dump()))

@@ -7,12 +7,14 @@ from typing import Any, Literal
 import pydantic
 
 from algoray.runner.errors import UsageError
+from algoray.runner.records.conditions import Conditions, Standing, Task, conditions_of, standing_of
 from algoray.runner.records.step_observer import Divergence
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json
 
 FORMAT_VERSION = 2
 RESULT = "result.json"
+_CONDITIONS = pydantic.TypeAdapter(Conditions)
 
 
 class Result(pydantic.BaseModel, frozen=True):
@@ -21,6 +23,10 @@ class Result(pydantic.BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     status: Literal["reached", "missed", "diverged", "failed", "pruned"]
     ended_by: str
+    # These three are derived where they are not given.
+    standing: Standing = Standing.COMPLETE
+    void_reason: str | None = None
+    conditions: Conditions = Conditions(Task(""))
     workload: str
     framework: str
     submission: str
@@ -29,6 +35,7 @@ class Result(pydantic.BaseModel, frozen=True):
     budget_s: float
     time_to_target_s: float | None = None
     steps_to_target: int | None = None
+    examples_to_target: int | None = None
     steps: int = 0
     batch_size: int | None = None
     submission_time_s: float = 0.0
@@ -58,6 +65,23 @@ class Result(pydantic.BaseModel, frozen=True):
     versions: dict[str, str]
     submission_sha256: str
     submission_digests: dict[str, str] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _derive(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Fill in what follows from the other fields, and what earlier releases did not record."""
+        record = {"format_version": FORMAT_VERSION, **given}
+        conditions = _CONDITIONS.validate_python(record.get("conditions") or conditions_of(record))
+        examples, batch_size = record.get("examples_to_target"), record.get("batch_size")
+        batches = examples / batch_size if examples and batch_size else None
+        standing, reason = standing_of(
+            record["status"],
+            record["ended_by"],
+            conditions.length,
+            batches or record.get("steps_to_target"),
+            evaluates=record["config"].get("eval_splits") != "none",
+        )
+        return record | {"conditions": conditions, "standing": standing, "void_reason": reason}
 
     def to_json(self) -> str:
         return strict_json(self.model_dump())

@@ -42,6 +42,8 @@ class Entrant:
     speedup: Speedup | None
     peers: list[str]
     marks: list[Mark]
+    # The comparisons that are shown beside the scored ones.
+    aside: frozenset[str]
 
     @functools.cached_property
     def seeds(self) -> dict[str, Seeds]:
@@ -63,7 +65,7 @@ class Entrant:
     @property
     def mark_names(self) -> list[str]:
         """Return the words that must stand beside the name."""
-        names = list(dict.fromkeys(mark.name for mark in self.marks))
+        names = list(dict.fromkeys(m.name for m in self.marks if m.workload not in self.aside))
         return ["published", *names] if self.published else names
 
     def marked(self, name: str) -> dict[str, str]:
@@ -283,6 +285,7 @@ def score_folder(root: Path | str, **given: Any) -> Scoreboard:
             speedup=faster.get(name),
             peers=peers[name],
             marks=marks[name],
+            aside=frozenset(w for w in results if w not in (*group.scored, *group.held_out)),
         )
         for name, results in times.items()
     ]

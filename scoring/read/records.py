@@ -13,7 +13,6 @@ from algoray.runner.records.conditions import (
     Conditions,
     Length,
     Task,
-    conditions_of,
     is_untrained,
     standing_of,
 )
@@ -115,7 +114,7 @@ def _of_stored_result(place: Place, path: Path) -> Trial:
 
 
 def _of_start(place: Place, start: dict[str, Any]) -> Trial:
-    content = start | {"status": "failed"}
+    content = {"format_version": FORMAT_VERSION} | start | {"status": "failed"}
     if not start.get("conditions"):
         # Older starts do not say what data was opened, but their checkpoints do.
         content["departures"] = _saved_progress(place.folder).departures
@@ -131,7 +130,7 @@ def _saved_progress(folder: Path) -> Progress:
 
 def of_result(place: Place, result: Result) -> Trial:
     """Return the trial of one of our results, as yet without its evaluations."""
-    conditions = getattr(result, "conditions", None) or conditions_of(vars(result))
+    conditions = result.conditions
     task, own = conditions.task, target_of(place.workload)
     target = task.target
     if target is None:
@@ -174,10 +173,9 @@ def _batches_per_step(trial: Trial, table: Table) -> float:
     result = trial.record
     if result is None or (BATCHES in table.columns and table.filled(BATCHES).all()):
         return 1.0
-    # Our own step draws one batch. Only a submission of the user's has a digest for each file.
-    digests, named = result.submission_digests, result.config.get("submission") or ""
-    has_files = bool(digests) and not {"", ":optimizer"} & digests.keys()
-    if not (has_files or (not digests and ("/" in named or named.endswith(".py")))):
+    # The step of those releases drew one batch. A built-in algorithm's digest is its hash's start.
+    digests = result.submission_digests
+    if ":optimizer" in digests or digests == {"": result.submission_sha256[:16]}:
         return 1.0
     saved = _saved_progress(trial.folder)
     if not saved.step:
@@ -220,7 +218,7 @@ def _take_result(trial: Trial, result: Result, flaw: UnreadableError | None) -> 
         trial.hit, trial.evaluations = None, math.inf
     elif trial.curve is None and stated_s < math.inf:
         steps = result.steps_to_target or math.nan
-        examples = getattr(result, "examples_to_target", None)
+        examples = result.examples_to_target
         batches = examples / trial.batch_size if examples and trial.batch_size else steps
         trial.hit, trial.draws_assumed = Spent(stated_s, steps, batches), not examples
         if flaw:

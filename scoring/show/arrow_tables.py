@@ -60,7 +60,7 @@ def _texts(texts: Sequence[str]) -> list[str]:
 
 def _point(trial: Trial) -> dict[str, Any]:
     """Return the hyperparameters that were given, and the defaults that were in effect."""
-    in_effect = getattr(trial.record, "hyperparameters", None) or {}
+    in_effect = trial.record.hyperparameters if trial.record else {}
     return {**in_effect, **trial.hyperparameters()}
 
 

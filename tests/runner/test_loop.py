@@ -27,6 +27,8 @@ class World:
     host_s: float = 1.0
     device_s: float = 0.0
     compile_s: float = 0.0
+    compiled_s: float = 0.0
+    refresh_s: float = 0.0
     prepare_s: float = 0.0
     eval_s: float = 0.0
     log_s: float = 0.0
@@ -45,7 +47,8 @@ class World:
     lags: list = field(default_factory=list)
 
     def step(self, step):
-        self.now += self.host_s + self.compile_s * (step < 2)
+        self.now += self.host_s + self.compile_s * (step < 2) + self.refresh_s * (step == 1)
+        self.compiled_s += self.compile_s * (step < 2)
         self.idle_at = max(self.idle_at, self.now) + self.device_s
         self.steps = step + 1
         return self.steps != self.complete_at
@@ -81,7 +84,9 @@ class World:
             self.now += self.log_s
             self.saved.append(self.steps)
 
-        clock = Clock(self.progress, peers, self.wait, lambda: self.now, scale)
+        clock = Clock(
+            self.progress, peers, self.wait, lambda: self.now, scale, lambda: self.compiled_s
+        )
         parts = self.mark, self.evaluate, lambda row: None, save, lambda: None, lambda: self.now
         Loop(
             schedule, self.progress, self, peers, clock, lambda: control or Control(), *parts
@@ -227,7 +232,7 @@ def test_ranks_that_end_training_at_different_steps_get_an_error_and_no_deadlock
     assert isinstance(ends[0], TrialError) and "some ranks only" in str(ends[0])
 
 
-SCALED = replace(SCHEDULE, official_step_s=0.25)
+SCALED = replace(SCHEDULE, scaled=True)
 
 
 def scaled(baseline_s, cost=1, **more):
@@ -244,8 +249,14 @@ def test_a_machine_three_times_slower_gives_the_same_trial_in_benchmark_seconds(
 
 
 def test_an_optimizer_that_costs_twice_the_baseline_gets_half_the_steps():
-    # Its three first steps are charged as the baseline's are.
-    assert (scaled(0.5).step, scaled(0.5, cost=2).step) == (400, 202)
+    assert (scaled(0.5).step, scaled(0.5, cost=2).step) == (400, 200)
+
+
+def test_work_in_the_first_steps_is_charged_and_only_compilation_is_free():
+    progress = scaled(0.5, compile_s=70, refresh_s=20, prepare_s=2, good_from=2)
+    assert column(progress, "score")[0] == 0.25 + 1
+    assert column(progress, "global_step") == [1, 2]
+    assert progress.submission_s == 2 * (0.25 + 1) + 10
 
 
 def test_the_submission_sees_the_scaled_clock():

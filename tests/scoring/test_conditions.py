@@ -196,7 +196,7 @@ def test_examples_are_those_really_drawn(tmp_path):
     folder = our_trial(tmp_path, "a/study_0/digits_jax/trial_1", 2.0)
     rows = "global_step,batches_drawn,score,validation/accuracy\n10,30,1,0.5\n20,110,2,0.99\n"
     (folder / "eval_measurements.csv").write_text(rows)
-    uncounted = {"submission_digests": {"submission.py": "f"}}
+    uncounted = {"submission_digests": {"": "f"}}
     our_trial(tmp_path, "b/study_0/digits_jax/trial_1", 2.0, record=uncounted)
     scored = algoray.score(tmp_path, by="examples")
     assert scored["examples"]["a"] == {"digits": 110 * 64}

@@ -138,7 +138,7 @@ def test_a_dry_run_takes_its_expected_cost_from_the_calibration(say, tmp_path):
     setting = SweepConfig(workloads="ogbg").model_dump(include=calibration.OPTIONS)
     figures = {"framework": "jax", "official_step_s": 0.2, "step_s": 0.05, "steps": 90}
     known = calibration.Calibration(setting=setting | {"workload": "ogbg"}, **figures)
-    calibration.keep(str(tmp_path / "results"), known, replace=False)
+    calibration.keep(str(tmp_path / "results"), known)
     found, quitting = (json.loads(say(f"{line} {more} --json")) for more in ("", "--give-up"))
     assert found["worst_case_gpu_hours"] == pytest.approx(3 * 4 * 1.5 * 11_303 / 4 / 3600)
     assert (

@@ -221,3 +221,18 @@ def test_dropout_is_the_models_own_unless_the_user_gives_a_rate(framework, form,
     outputs, _ = workload.model_fn(params, batch, state, ForwardPassMode.TRAIN, key, False, rate)
     dropped = (np.array(outputs.tolist()) == 0).mean()
     assert dropped == pytest.approx(0.5 if rate is None else rate, abs=0.03)
+
+
+def test_a_rate_that_would_do_nothing_is_refused_but_a_built_in_space_leaves_it_out(tmp_path):
+    (file,) = write_workload(tmp_path / "spirals.py")
+    with pytest.raises(algoray.UsageError, match=r"dropout_rate=0\.8 would do nothing"):
+        run(file, "pytorch", tmp_path, set={"dropout_rate": 0.8})
+    plan = algoray.sweep(str(file), ruleset="external", dry_run=True, quiet=True).plan
+    assert len(plan) == 15 and not any("dropout_rate" in trial["hparams"] for trial in plan)
+
+
+def test_two_workloads_of_one_name_are_refused(tmp_path):
+    (file,) = write_workload(tmp_path / "spirals.py")
+    (copy := tmp_path / "easy.py").write_text(file.read_text().replace("2_000", "2_100"))
+    with pytest.raises(algoray.UsageError, match="both define a workload named 'spirals'"):
+        algoray.sweep([str(file), str(copy)], dry_run=True)

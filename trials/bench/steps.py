@@ -21,7 +21,7 @@ def _opened(plan: Plan, context: WorkerContext) -> Source:
 
 def calibrate(plan: Plan, context: WorkerContext) -> Calibration:
     """Return a new calibration, which takes the place of any earlier one."""
-    return calibrating.calibrate(plan, context, _opened(plan, context), replace=True)
+    return calibrating.calibrate(plan, context, _opened(plan, context))
 
 
 def measure(plan: Plan, length: Length, context: WorkerContext) -> dict[str, Any]:

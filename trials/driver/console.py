@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from algoray.runner.control import Control
+from algoray.runner.records.conditions import Standing
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
 from algoray.trials.messages import WorkerStatus
@@ -100,7 +101,9 @@ def summary(result: Result) -> str:
     value = result.metrics.get(metric)
     measured = f"{metric} {value:.5g}" if value is not None else f"no finite {metric}"
     seconds = "benchmark seconds" if result.time_scale else "s"
-    if result.time_to_target_s is not None:
+    if result.void_reason:
+        verdict = f"gives no result, since {result.void_reason}"
+    elif result.time_to_target_s is not None:
         verdict = (
             f"reached the target of {goal:g} in {result.time_to_target_s:,.2f} {seconds} and "
             f"{counted(result.steps_to_target or 0, 'step')}"
@@ -108,7 +111,9 @@ def summary(result: Result) -> str:
     else:
         why = {"max_steps": "--max-steps", "submission": "the submission", "budget": "the budget"}
         verdict = result.status
-        if result.status == "missed":
+        if result.status == "missed" and result.standing is Standing.CUT_SHORT:
+            verdict = f"had not reached the target of {goal:g} when --max-steps cut it short"
+        elif result.status == "missed":
             verdict = f"missed the target of {goal:g}; {why[result.ended_by]} ended it"
     rows = {
         "Last evaluation": measured if result.metrics else "none",

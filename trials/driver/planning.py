@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from algoray.algorithms import registry as algorithms
 from algoray.algorithms.optimizer import parse_reference
@@ -16,7 +16,7 @@ from algoray.compat.code.bundle import ENTRY, absolute, gather, name_of
 from algoray.compat.code.traits import read_traits
 from algoray.runner import frameworks
 from algoray.runner.errors import UsageError, require_modules, unknown
-from algoray.runner.facts import Framework
+from algoray.runner.facts import Facts, Framework
 from algoray.runner.options import search_space
 from algoray.runner.options.config import (
     Options,
@@ -30,13 +30,13 @@ from algoray.runner.system import storage
 from algoray.trials import saved_weights
 from algoray.trials.driver.optimizers import read_optimizer
 from algoray.trials.folder import code_copy
-from algoray.trials.plan import Plan, SubmissionSource
+from algoray.trials.plan import Plan, SubmissionSource, has_official_pace
 from algoray.trials.requirements import cannot_shard
 from algoray.workloads.registry import find_facts, origin_of
 
 Resolved = TypeVar("Resolved", bound=Options)
 # A resume takes these from the trial's first attempt, unless the user gives them.
-_INHERITED = ("seed", "official_faults")
+_INHERITED = ("seed", "official_faults", "time_scale")
 _FIRST_POINT = (
     f"No --hparams were given, so the first point of {SEARCH_SPACE} is used, under --ruleset "
     "external."
@@ -202,12 +202,18 @@ def numbered(plan: Plan, number: int) -> Plan:
     return replace(plan.changed(trial=number), folder=folder)
 
 
+def time_scale_of(options: Options, facts: Facts[Any]) -> float | str:
+    """Return the clock; raw seconds would be wrong for a budget that was set on other hardware."""
+    return options.time_scale or ("auto" if has_official_pace(options, facts) else "off")
+
+
 def make_plan(given: RunConfig, submission: SubmissionSource, *, local: bool) -> Plan:
     """Return the plan of options that `resolve_options` has seen."""
     found = find_facts(given.workload)
     with_a_point = _with_a_point(given, submission)
     resolved = {
         "workload": found.name,  # It may have been a file.
+        "time_scale": time_scale_of(given, found),
         "seed": secrets.randbits(31) if given.seed is None else given.seed,
         "trial": 1 if given.trial == "next" else given.trial,  # It is renumbered as it starts.
     }

@@ -11,6 +11,7 @@ from algoray.runner.facts import Ruleset
 from algoray.runner.options.config import TrialConfig
 from algoray.runner.progress import Row
 from algoray.runner.records.calibration import Calibration
+from algoray.runner.records.conditions import Conditions
 from algoray.runner.system.files import require_version, strict_json
 from algoray.scoring.read.csv_files import UnreadableError, parse_table
 from algoray.trials.plan import Plan
@@ -37,9 +38,10 @@ class StartRecord(pydantic.BaseModel, frozen=True):
     job: str
     calibration: Calibration | None = None
     attempts: int
-    # These two are known only once workers have started.
+    # These are known only once workers have started.
     batch_size: int | None = None
     hardware: dict[str, Any] = {}
+    conditions: Conditions | None = None
 
     @classmethod
     def of(cls, plan: Plan, **more: Any) -> "StartRecord":
@@ -74,7 +76,11 @@ class StartRecord(pydantic.BaseModel, frozen=True):
 
     def seen(self) -> dict[str, Any]:
         """Return the fields of a result that the workers knew from the start."""
-        return {"batch_size": self.batch_size, "hardware": self.hardware}
+        return {
+            "batch_size": self.batch_size,
+            "hardware": self.hardware,
+            "conditions": self.conditions,
+        }
 
     def continued_by(self, plan: Plan) -> Plan:
         """Return the plan with all that it takes over from the trial's earlier attempts."""
@@ -91,6 +97,8 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     """Return a record of any release in today's form."""
     # Version 1 had no such option, and always mended the faults.
     content["config"] = {"official_faults": "fix", **content["config"]}
+    # Raw seconds used to be every workload's default.
+    content["config"]["time_scale"] = content["config"].get("time_scale") or "off"
     if content["format_version"] < 3:
         content["key_ruleset"] = content["config"]["ruleset"]
     return content

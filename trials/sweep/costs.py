@@ -16,18 +16,22 @@ _OF_BUDGET, _PRUNED, _GIVEN_UP = 0.84, 0.76, 0.55
 
 def scales(config: SweepConfig, plans: Sequence[Plan]) -> dict[str, float | None]:
     """Return what a real second counts as in each workload, or None until it is calibrated."""
-    workloads = dict.fromkeys(plan.config.workload for plan in plans)
-    if config.time_scale != "auto":
-        return dict.fromkeys(workloads, config.time_scale or 1.0)
-    wanted = config.model_dump(include=calibration.OPTIONS)
-    alike = []
-    with suppress(AlgorayError, OSError):  # A plan can be shown without its bucket.
-        alike = [c for c in calibration.every(config.out) if wanted.items() <= c.setting.items()]
-    # The hardware is not known before workers start; of several, the slowest is taken.
-    return {
-        w: min((c.scale for c in alike if c.setting["workload"] == w), default=None)
-        for w in workloads
-    }
+    firsts = {plan.config.workload: plan for plan in reversed(plans)}
+    known = []
+    if any(plan.config.time_scale == "auto" for plan in firsts.values()):
+        with suppress(AlgorayError, OSError):  # A plan can be shown without its bucket.
+            known = calibration.every(config.out)
+
+    def scale_of(plan: Plan) -> float | None:
+        if plan.config.time_scale != "auto":
+            return plan.time_scale or 1.0
+        wanted = plan.config.model_dump(include={"workload", *calibration.OPTIONS})
+        # The hardware is not known before workers start; of several, the slowest is taken.
+        alike = [found for found in known if wanted.items() <= found.setting.items()]
+        alike = [found for found in alike if found.framework == plan.framework] or alike
+        return min((found.scale for found in alike), default=None)
+
+    return {workload: scale_of(plan) for workload, plan in firsts.items()}
 
 
 def expected_share(config: SweepConfig) -> float:

@@ -14,7 +14,7 @@ from algoray.trials.driver.resuming import check_resumable, keep_first_weights
 from algoray.trials.folder import lock
 from algoray.trials.folder.records import StartRecord
 from algoray.trials.folder.trial_folder import TrialFolder, remove_trial, trial_folders
-from algoray.trials.outcome import planned_conditions
+from algoray.trials.outcome import conditions_under
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import SweepPlan
@@ -169,6 +169,6 @@ class WorkloadFolders:
         record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
         objective = Objective.of(self._sweep.config, plan).stored
         record["objective"] = objective and asdict(objective)
-        record["conditions"] = asdict(planned_conditions(plan))
+        record["conditions"] = asdict(conditions_under(plan))
         with writing(self.store.location):
             self.store.write(_RECORD, strict_json(record))

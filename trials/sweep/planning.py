@@ -16,12 +16,12 @@ from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.options.search_space import SearchSpace
-from algoray.trials.driver.planning import make_plan
+from algoray.trials.driver.planning import make_plan, time_scale_of
 from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.sweep import points
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.points import Place
-from algoray.workloads.registry import all_facts, find_facts
+from algoray.workloads.registry import all_facts, distinct_names, find_facts, origin_of
 
 QUALIFICATION = ("criteo1tb", "ogbg", "wmt")
 MOST_TRIALS = 10_000
@@ -78,6 +78,16 @@ class SweepPlan:
         elif self.space and len(getattr(self.space, "points", ())) not in range(1, self.trials + 1):
             ways["points"] = "dealt as the rules say; the official runner repeats its first ones"
         departures = tuple(f"{kind}: {name}" for kind, name in ways.items() if name)
+        if (
+            config.search_space is None
+            and self.submission.uses_our_step
+            and origin_of(find_facts(workload))
+        ):
+            # The rates in a built-in algorithm's space were chosen for the benchmark's models.
+            chosen = {
+                place: point if "dropout_rate" in begun.get(place, ()) else _without_dropout(point)
+                for place, point in chosen.items()
+            }
         plans = []
         for (study, trial), point in chosen.items():
             own: dict[str, Any] = {
@@ -90,6 +100,10 @@ class SweepPlan:
             plan = make_plan(run, self.submission, local=self.local)
             plans.append(dataclasses.replace(plan, departures=(*plan.departures, *departures)))
         return plans
+
+
+def _without_dropout(point: Point | None) -> Point | None:
+    return point and {name: value for name, value in point.items() if name != "dropout_rate"}
 
 
 def trial_seed(seed: int, workload: str, study: int, trial: int) -> int:
@@ -124,8 +138,9 @@ def plan_sweep(config: SweepConfig, submission: SubmissionSource, *, local: bool
     if config.scheduler and config.in_process:
         raise UsageError("--scheduler is Ray Tune's. Leave --in-process out.")
     require_modules({"optuna": "optuna"} if config.search == "optuna" else {}, "--search optuna")
+    workloads = expand_workloads(config.workloads)
     if config.give_up and not (
-        config.time_scale
+        all(time_scale_of(config, find_facts(name)) != "off" for name in workloads)
         and config.size == "full"
         and not config.synthetic
         and config.target is None
@@ -134,7 +149,6 @@ def plan_sweep(config: SweepConfig, submission: SubmissionSource, *, local: bool
             "--give-up compares with published trials, so it needs benchmark seconds, the full "
             "size, real data and the official target. Add --time-scale auto, or leave it out."
         )
-    workloads = expand_workloads(config.workloads)
     space = points.with_fixed(_space(config, submission), config.set) if external else None
     one_study = config.grid or (external and config.workloads == ("qualification",))
     studies = config.studies or config.seeds or (1 if one_study else 3)
@@ -155,8 +169,8 @@ def expand_workloads(names: Sequence[str]) -> tuple[str, ...]:
         if name == "all":
             workloads += (facts.name for facts in all_facts() if facts.kind == "scored")
         else:
-            workloads += QUALIFICATION if name == "qualification" else [find_facts(name).name]
-    return tuple(dict.fromkeys(workloads))
+            workloads += QUALIFICATION if name == "qualification" else [name]
+    return tuple(distinct_names(workloads))
 
 
 def own_space(submission: SubmissionSource) -> SearchSpace | None:

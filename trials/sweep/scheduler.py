@@ -70,7 +70,9 @@ class SweepScheduler:
         self._by_planned = {trial.planned: trial for trial in self.trials}
         self._folders = {trial: w for w in self.workloads for trial in w.trials}
         self._chooser = Chooser(self._by_planned)
-        self._uncalibrated = set(self.workloads if self.config.time_scale == "auto" else ())
+        self._uncalibrated = {
+            w for w in self.workloads if w.trials[0].plan.config.time_scale == "auto"
+        }
         for workload in self.workloads:
             if not workload.replaces:
                 workload.begin()
@@ -192,6 +194,9 @@ class SweepScheduler:
 
     def _far_behind(self, trial: SweepTrial) -> bool:
         margin = self.config.give_up
+        # A resumed sweep may have kept raw seconds, which the published ones say nothing of.
+        if trial.plan.config.time_scale == "off":
+            return False
         if not margin or (envelope := published_envelope(trial.workload)) is None:
             return False
         return envelope.gives_up(trial.evaluations, trial.planned.budget_s, margin)

@@ -19,7 +19,7 @@ from algoray.scoring.read.csv_files import Table
 from algoray.scoring.read.layout import Place
 from algoray.scoring.read.reading import share_conditions
 from algoray.scoring.read.trial import Trial
-from algoray.trials.outcome import planned_conditions
+from algoray.trials.outcome import conditions_under
 from algoray.trials.sweep import costs
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.objective import Objective
@@ -59,7 +59,8 @@ class SweepResult(pydantic.BaseModel, frozen=True):
     dry_run: bool
     # The option that stopped it with trials unfinished, if one did.
     stopped_by: str | None = None
-    # Every trial's place, hparams, metric, value, steps and status; each workload's best first.
+    # Every trial's place, hparams, metric, value, steps, status and standing.
+    # Each workload's best come first.
     table: list[dict[str, Any]] = []
     # These two are None while a workload lacks its calibration.
     expected_gpu_hours: float | None = None
@@ -88,7 +89,7 @@ def _as_scored(trial: SweepTrial, objective: Objective) -> Trial:
         rows = trial.read_evaluations() if trial.result.metrics else []
         records.complete(scored, Table.of_rows(rows) if rows else None)
     else:
-        scored = Trial(**vars(place), conditions=planned_conditions(plan), opened=False)
+        scored = Trial(**vars(place), conditions=conditions_under(plan), opened=False)
         scored.status, scored.standing = trial.state, Standing.UNFINISHED
     scored.swept, scored.objective = True, objective.stored
     return scored
@@ -134,6 +135,7 @@ def _workload(
             "value": values[t],
             "steps": t.result and t.result.steps,
             "status": t.state,
+            "standing": scored[t].standing.value,
         }
         for t in ranked
     ]

@@ -10,8 +10,8 @@ from algoray.runner.data import Source
 from algoray.runner.errors import SuspendedError
 from algoray.runner.evaluation import Evaluator
 from algoray.runner.loop import Loop, diverged
-from algoray.runner.progress import Row
-from algoray.runner.trainer import State
+from algoray.runner.progress import Progress, Row
+from algoray.runner.trainer import State, Trainer
 from algoray.trials import outcome
 from algoray.trials.folder.names import TRACES
 from algoray.trials.folder.trial_folder import TrialFolder
@@ -50,10 +50,14 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         training = restore(plan, start, context, folder, source, components)
         progress = training.progress
         stack.callback(training.wait)
-        hardware = reports.note_conditions(plan, context, source, components, progress)
+        hardware = reports.note_hardware(plan, context, source, components, progress)
+        conditions = reports.conditions_of(
+            plan, context, folder, source, components, training, hardware
+        )
         recorder = None
         if peers.leads:
-            recorder = Recorder(plan, start, context, folder, components, progress, hardware)
+            seen = {"hardware": hardware, "conditions": conditions}
+            recorder = Recorder(plan, start, context, folder, components, progress, seen)
             stack.enter_context(recorder)
         peers.barrier()  # The others write nothing before the old records have gone.
         before = copy.copy(progress)
@@ -61,7 +65,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         stream = stack.enter_context(feed(components.shard, progress.batches_drawn))
         sample = source.train_batch(plan.seed, progress.batches_drawn, components.shard)
         training.queue.connect(stream, sample)
-        clock = Clock(progress, peers, trainer.wait, time.perf_counter, plan.time_scale or 1.0)
+        clock = _clock(plan, context, trainer, progress, stack)
         status = StatusReporter(plan, context, progress, clock)
         halts = _AtHalts(context, folder, code, training, recorder, status, components, held_since)
         loop = Loop(
@@ -102,6 +106,16 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
             recorder.finish(code.as_run(), workers, feed.loaders, **found)
         peers.barrier()  # What follows must not stand between a trial and its result.
         training.save_weights_to_evaluate()
+
+
+def _clock(
+    plan: Plan, context: WorkerContext, trainer: Trainer, progress: Progress, stack: ExitStack
+) -> Clock:
+    parts = progress, context.peers, trainer.wait, time.perf_counter
+    if plan.time_scale is None:
+        return Clock(*parts)
+    compilation = stack.enter_context(trainer.timed_compilation())
+    return Clock(*parts, plan.time_scale, compilation.seconds)
 
 
 def _evaluator(

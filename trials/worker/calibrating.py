@@ -1,29 +1,33 @@
 """Measuring this hardware's pace against the official one, and noticing when it is far off."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from algoray.runner.data import Source
+from algoray.runner.errors import TrialError
 from algoray.runner.loop import WARM_UP_STEPS
 from algoray.runner.records import calibration
 from algoray.runner.records.calibration import Calibration
 from algoray.runner.system.machine import local_gpus, processor
 from algoray.trials.folder.trial_folder import TrialFolder
-from algoray.trials.plan import Plan
-from algoray.trials.worker import preflight
+from algoray.trials.plan import Plan, has_official_pace
+from algoray.trials.worker import pace, preflight
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.feed import choose_feed
-from algoray.trials.worker.step_timing import Length, time_steps
-
-_LENGTH = Length(warm_up=11, steps=90, within_s=60.0, at_least_s=3.0)
+from algoray.trials.worker.step_timing import stepping
 
 
-def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
+def setting_of(plan: Plan, context: WorkerContext, source: Source) -> dict[str, Any]:
     """Return all that a calibration holds for; every rank must call it."""
     layout = context.layout
     kinds = context.peers.gather((processor(), local_gpus() if layout.gpu else []))
     return {
-        **plan.config.model_dump(include={"workload", *calibration.OPTIONS}),
+        **plan.config.model_dump(include={"workload", "framework", "in_process"}),
+        **plan.config.model_dump(include=calibration.OPTIONS),
+        # For a workload of the user's own, this covers its code too.
+        "data": source.fingerprint,
+        "threads": layout.threads,
         "processors": sorted({name for name, _ in kinds}),
         "gpus": sorted({name for _, names in kinds for name in names}),
         "devices_per_node": [workers * layout.devices_per_worker for workers in layout.per_node],
@@ -33,32 +37,49 @@ def setting_of(plan: Plan, context: WorkerContext) -> dict[str, Any]:
 def for_trial(plan: Plan, context: WorkerContext) -> Calibration:
     """The job that comes before each attempt on a calibrated clock.
 
-    It returns the calibration with which the trial began on such hardware, else that of its
-    results' root, else a new one.
+    It returns the trial's own calibration, else that of its results' root, if the baseline still
+    has that pace; and otherwise a new one.
     """
     with TrialFolder.opened(plan.folder, context.attempt) as folder:
         source = preflight.check_nodes(plan, context, folder)
-    setting = setting_of(plan, context)
-    if plan.calibration and plan.calibration.setting == setting:
-        return plan.calibration
-    known = context.peers.broadcast(lambda: calibration.find(plan.config.out, setting))
-    return known or calibrate(plan, context, source, replace=False)
+    setting, known = setting_of(plan, context, source), plan.calibration
+    if not (known and known.holds_for(setting)):
+        known = context.peers.broadcast(lambda: calibration.find(plan.config.out, setting))
+    try:
+        return calibrate(plan, context, source, known)
+    except (RuntimeError, MemoryError) as error:
+        raise TrialError(
+            f"The clock could not be calibrated, which runs NAdamW at the official batch size of "
+            f"{plan.facts.batch_size:,}: {type(error).__name__}: {error}\nIf memory is short, add "
+            "--micro-batches auto. --time-scale off trains in raw seconds, without a calibration."
+        ) from error
 
 
-def calibrate(plan: Plan, context: WorkerContext, source: Source, *, replace: bool) -> Calibration:
-    """Time the baseline on the plan's batches, and keep the figure; every rank must call it."""
-    baseline, setting = plan.baseline(), setting_of(plan, context)
-    timed = time_steps(baseline, context, source, choose_feed(baseline, context, source), _LENGTH)
-    measured = Calibration(
+def calibrate(
+    plan: Plan, context: WorkerContext, source: Source, known: Calibration | None = None
+) -> Calibration:
+    """Time the baseline on the plan's batches, and keep the figure; every rank must call it.
+
+    A few steps that agree with the `known` calibration confirm it.
+    """
+    baseline, setting = plan.baseline(), setting_of(plan, context, source)
+    with stepping(baseline, context, source, choose_feed(baseline, context, source)) as stepper:
+        found = pace.measure(
+            lambda steps: stepper.mean_s(steps, drain=False),
+            expected=pace.Pace(known.step_s, known.noise, known.steps) if known else None,
+            trial_steps=plan.schedule.max_steps or math.inf,
+        )
+    current = Calibration(
         setting=setting,
         framework=plan.framework,
         official_step_s=plan.official_facts.official_step_s,
-        step_s=timed.step_s,
-        steps=timed.steps,
+        step_s=found.step_s,
+        steps=found.steps,
+        noise=found.noise,
     )
-    return context.peers.broadcast(
-        lambda: calibration.keep(plan.config.out, measured, replace=replace)
-    )
+    if current != known:
+        context.peers.broadcast(lambda: calibration.keep(plan.config.out, current))
+    return current
 
 
 class PaceCheck:
@@ -68,7 +89,9 @@ class PaceCheck:
         self._official_s = plan.official_facts.official_step_s
         self._warn = warn
         self._warm_from = first_step + WARM_UP_STEPS
-        self._open = plan.config.size == "full" and not plan.config.time_scale
+        # A schedule that is fitted into fixed steps does not depend on the pace.
+        budgeted = has_official_pace(plan.config, plan.facts) and not plan.config.step_hint
+        self._open = budgeted and plan.config.time_scale == "off"
         self._first: tuple[int, float] | None = None
         self._step = 0
 

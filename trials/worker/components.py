@@ -187,6 +187,8 @@ def _hyperparameters(
     if plan.config.ruleset == "self":
         warn("Self-tuning has no hyperparameters, but they were given; see --ruleset external.")
     hyperparameters, unread = watched(point)
+    if isinstance(rate := point.get("dropout_rate"), int | float):
+        workload.ask_dropout_rate(rate)
     if (plan.pmap or plan.submission.traits.old) and "dropout_rate" in point:
         workload.default_dropout_rate = hyperparameters.dropout_rate
     return hyperparameters, unread

@@ -23,7 +23,10 @@ _UNREAD_SO_FAR = "The first step has not read these hyperparameters: "
 
 
 class Recorder:
-    """Keeps the records within a `with` block, which also gives the workload its logger."""
+    """Keeps the records within a `with` block, which also gives the workload its logger.
+
+    `seen` has the `hardware` and the `conditions`, as the workers found them.
+    """
 
     def __init__(
         self,
@@ -33,10 +36,10 @@ class Recorder:
         folder: TrialFolder,
         components: WorkerComponents,
         progress: Progress,
-        hardware: dict[str, Any],
+        seen: dict[str, Any],
     ) -> None:
         self._plan, self._start, self._context, self._folder = plan, start, context, folder
-        self._components, self._progress, self._hardware = components, progress, hardware
+        self._components, self._progress, self._seen = components, progress, seen
         self._logger = MetricsLogger(progress, components.trainer.hold)
         self._begun = False
 
@@ -57,7 +60,7 @@ class Recorder:
             self._folder.fence()
             return
         batch_size = self._components.shard.batch_size
-        self._folder.begin(self._plan, self._start, batch_size=batch_size, hardware=self._hardware)
+        self._folder.begin(self._plan, self._start, batch_size=batch_size, **self._seen)
         self._logger.open(self._folder.store, self._trackers(), self._context.warn)
         self._begun = True
 
@@ -98,7 +101,8 @@ class Recorder:
             self._progress,
             batch_size=self._components.shard.batch_size,
             warnings=[text for text in context.warnings if not text.startswith(_UNREAD_SO_FAR)],
-            hardware={**self._hardware, "loader_workers": loaders, "workers": places},
+            conditions=self._seen["conditions"],
+            hardware={**self._seen["hardware"], "loader_workers": loaders, "workers": places},
             peak_device_bytes=max(worker.device_bytes for worker in workers) or None,
             peak_host_bytes=max(worker.host_bytes for worker in workers),
             **more,

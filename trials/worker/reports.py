@@ -1,4 +1,4 @@
-"""What the workers find out for a trial's records: its hardware, departures and memory."""
+"""What the workers find out for a trial's records: its conditions, departures and memory."""
 
 import resource
 import sys
@@ -6,8 +6,10 @@ from typing import Any
 
 from algoray.runner.data import Source
 from algoray.runner.progress import Progress
+from algoray.runner.records.conditions import Conditions
 from algoray.runner.system.machine import processor
-from algoray.trials import departures
+from algoray.trials import departures, outcome
+from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.messages import WorkerReport
 from algoray.trials.plan import Plan
 from algoray.trials.worker.components import WorkerComponents
@@ -15,7 +17,7 @@ from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.restoring import Training
 
 
-def note_conditions(
+def note_hardware(
     plan: Plan,
     context: WorkerContext,
     source: Source,
@@ -55,6 +57,31 @@ def of_training(plan: Plan, components: WorkerComponents, training: Training) ->
         weights = components.trainer.weights(training.runner.state)
         found["divergence"] = observer.divergence(steps[-2], steps[-1], weights, plan.seed)
     return found
+
+
+def conditions_of(
+    plan: Plan,
+    context: WorkerContext,
+    folder: TrialFolder,
+    source: Source,
+    components: WorkerComponents,
+    training: Training,
+    hardware: dict[str, Any],
+) -> Conditions:
+    """Return the trial's conditions, before this attempt's first step; every rank must call it."""
+
+    def recorded_weights() -> str | None:
+        record = folder.record()
+        return record.conditions.first_weights if record and record.conditions else None
+
+    first_weights, progress = None, training.progress
+    if plan.config.init_from and progress.step:
+        first_weights = context.peers.broadcast(recorded_weights)
+    elif plan.config.init_from:
+        first_weights = outcome.weights_digest(components.trainer.weights(training.runner.state))
+    return outcome.conditions_under(
+        plan, progress.departures, hardware, source.fingerprint, first_weights
+    )
 
 
 def report_of(context: WorkerContext, components: WorkerComponents) -> WorkerReport:

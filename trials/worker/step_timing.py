@@ -4,8 +4,8 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from algoray.runner.progress import Progress
 from algoray.runner.queue import InputQueue, Stream
 from algoray.runner.submission import SubmissionRunner
 from algoray.trials.plan import Plan
-from algoray.trials.worker.components import assemble
+from algoray.trials.worker.components import WorkerComponents, assemble
 from algoray.trials.worker.context import WorkerContext
 from algoray.trials.worker.step_parts import split_step_s, state_bytes
 
@@ -45,44 +45,70 @@ class StepTime:
     optimizer_state_bytes: int | None = None
 
 
-def time_steps(
-    plan: Plan,
-    context: WorkerContext,
-    source: Source,
-    feed: Callable[[BatchShard, int], AbstractContextManager[Stream]],
-    length: Length,
-    with_parts: bool = False,
-) -> StepTime:
-    """Return the mean time of a step after the warm-up; every rank must call it."""
+Feeder = Callable[[BatchShard, int], AbstractContextManager[Stream]]
+
+
+@dataclass
+class Stepper:
+    """Takes a submission's steps as a trial does. Every rank makes the same calls."""
+
+    context: WorkerContext
+    components: WorkerComponents
+    runner: SubmissionRunner
+    queue: InputQueue
+    progress: Progress
+    _marks: deque[Callable[[], Any] | None] = field(default_factory=deque)
+
+    def mean_s(self, steps: int, drain: bool = True) -> float:
+        """Take more steps, and return their mean time on the slowest rank.
+
+        Without `drain` the devices stay as far behind as they were, so that no call stalls them.
+        """
+        trainer, progress, marks = self.components.trainer, self.progress, self._marks
+        self.context.enter("compiling")
+        progress.data_wait_s, start = 0.0, time.perf_counter()
+        for _ in range(steps):
+            self.runner.step(progress.step)
+            progress.step += 1
+            # As in a trial, the host runs only so far ahead of the devices.
+            marks.append(trainer.mark(self.runner.state))
+            if len(marks) > LAG and (wait := marks.popleft()):
+                wait()
+        # Until the host is that far ahead, its own time would say nothing of a step's.
+        if drain or progress.step <= LAG:
+            trainer.wait()
+        return max(self.context.peers.gather(time.perf_counter() - start)) / steps
+
+
+@contextmanager
+def stepping(plan: Plan, context: WorkerContext, source: Source, feed: Feeder) -> Iterator[Stepper]:
+    """Yield the plan's submission, ready for its first step; every rank must call it."""
     with ExitStack() as stack:
-        components, progress, peers = (
-            assemble(plan, context, source, stack),
-            Progress(),
-            context.peers,
-        )
-        trainer = components.trainer
-        queue = InputQueue(progress, trainer.place)
-        keys = trainer.keys(plan.seed, plan.key_ruleset)
+        components, progress = assemble(plan, context, source, stack), Progress()
+        queue = InputQueue(progress, components.trainer.place)
+        keys = components.trainer.keys(plan.seed, plan.key_ruleset)
         runner = SubmissionRunner(
             components.submission, components.workload, components.hyperparameters, keys, queue
         )
         runner.train_state.update(accumulated_submission_time=0.0, last_step_end_time=time.time())
         stream = stack.enter_context(feed(components.shard, 0))
         queue.connect(stream, source.train_batch(plan.seed, 0, components.shard))
-        numbers = itertools.count()
+        yield Stepper(context, components, runner, queue, progress)
+        components.trainer.wait()
 
-        def mean_s(steps: int) -> float:
-            context.enter("compiling")
-            marks: deque[Callable[[], Any] | None] = deque()
-            progress.data_wait_s, start = 0.0, time.perf_counter()
-            for _ in range(steps):
-                runner.step(next(numbers))
-                # As in a trial, the host runs only so far ahead of the devices.
-                marks.append(trainer.mark(runner.state))
-                if len(marks) > LAG and (wait := marks.popleft()):
-                    wait()
-            trainer.wait()
-            return max(peers.gather(time.perf_counter() - start)) / steps
+
+def time_steps(
+    plan: Plan,
+    context: WorkerContext,
+    source: Source,
+    feed: Feeder,
+    length: Length,
+    with_parts: bool = False,
+) -> StepTime:
+    """Return the mean time of a step after the warm-up; every rank must call it."""
+    with stepping(plan, context, source, feed) as stepper:
+        components, runner, progress = stepper.components, stepper.runner, stepper.progress
+        trainer, peers, mean_s = components.trainer, context.peers, stepper.mean_s
 
         def affordable(steps: int, step_s: float) -> int:
             return min(steps, math.floor(length.within_s / step_s))
@@ -100,6 +126,6 @@ def time_steps(
         if not with_parts:
             return timed
         update_s = timed.step_s - timed.data_wait_s
-        parts = split_step_s(plan, context, components, runner.state, next(queue), update_s)
+        parts = split_step_s(plan, context, components, runner.state, next(stepper.queue), update_s)
         size = state_bytes(plan, runner.state)
         return replace(timed, step_parts_s=parts, optimizer_state_bytes=size)

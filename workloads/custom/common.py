@@ -46,8 +46,8 @@ class CustomBase(BaseWorkload[Origin]):
         if self.asked_dropout_rate and not found:
             raise UsageError(
                 f"dropout_rate={self.asked_dropout_rate:g} would do nothing: the model of "
-                f"{self.facts.name} has no dropout layer, and takes no dropout_rate. Add either, or "
-                "leave that hyperparameter out."
+                f"{self.facts.name} has no dropout layer, and takes no dropout_rate. Add either, "
+                "or leave that hyperparameter out."
             )
 
     def require_classes(self, outputs: Any) -> None:

@@ -96,7 +96,7 @@ class CustomWorkload:
 
 
 def _called(name: str, function: PerExample, outputs: Any, targets: Any) -> Any:
-    """Return the values of a user's function, unless it has paired every example with each other."""
+    """Return the values of a user's function, unless it has paired all examples."""
     values, examples = function(outputs, targets), len(outputs)
     further_axes = tuple(getattr(values, "shape", ()))[1:]
     if examples > 1 and examples in further_axes:
