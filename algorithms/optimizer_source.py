@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algoray.algorithms.optimizer import Reference
-from algoray.compat.code.bundle import Bundle, gather
+from algoray.compat.code.bundle import Bundle, gather, gather_module
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
 
@@ -22,20 +22,23 @@ class OptimizerSource:
     framework: Framework | None
 
 
-def read_source(reference: Reference) -> OptimizerSource:
-    """Return the optimizer's name, code and framework."""
-    if not reference.in_file:
-        library = reference.home.partition(".")[0]
-        name = f"{reference.home}.{reference.attribute}"
-        return OptimizerSource(name, None, _LIBRARIES.get(library))
-    path = Path(reference.home).expanduser()
-    if not path.is_file():
+def name_of_optimizer(reference: Reference) -> str:
+    home = Path(reference.home).stem if reference.in_file else reference.home
+    return f"{home}.{reference.attribute}"
+
+
+def read_source(reference: Reference, stored: Bundle | None = None) -> OptimizerSource:
+    """Return the optimizer's name, code and framework; `stored` is a trial's copy of the code."""
+    name, path = name_of_optimizer(reference), Path(reference.home).expanduser()
+    if reference.in_file and not (stored or path.is_file()):
         raise UsageError(f"The optimizer's file {reference.home} does not exist. Check the path.")
-    bundle = gather(path)
+    bundle = stored or (gather(path) if reference.in_file else gather_module(reference.home))
+    if bundle is None:
+        return OptimizerSource(name, None, _LIBRARIES.get(reference.home.partition(".")[0]))
     found = {_LIBRARIES.get(name) for tree in bundle.trees().values() for name in _imports(tree)}
     found.discard(None)
     framework = found.pop() if len(found) == 1 else None
-    return OptimizerSource(f"{path.stem}.{reference.attribute}", bundle, framework)
+    return OptimizerSource(name, bundle, framework)
 
 
 def _imports(tree: ast.Module) -> set[str]:

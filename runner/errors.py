@@ -49,6 +49,10 @@ class HungError(WorkerLostError):
     """A trial made no progress within the limit of its phase."""
 
 
+class EditedFileError(WorkerLostError):
+    """A file that the user's code reads is not as it was, so the workers must run in a copy."""
+
+
 class SuspendedError(AlgorayError):
     """A trial was asked to stop early, and can be resumed."""
 

@@ -56,6 +56,13 @@ def of_plan(plan: Plan) -> Iterator[str]:
     yield from plan.departures
 
 
+def with_workload_code(plan: Plan, found: Sequence[str]) -> list[str]:
+    """Return the departures with the hash of all that the user's workload has used so far."""
+    kind = "workload: your own"
+    others = [text for text in found if not text.startswith(kind)]
+    return [*others, f"{kind}, with the code {plan.origin.sha256[:12]}"] if plan.origin else others
+
+
 def of_hardware(plan: Plan, hardware: Hardware, names: Sequence[str], nodes: int) -> Iterator[str]:
     official = all("A100" in name and "40GB" in name.replace(" ", "") for name in names)
     if not official or len(names) != OFFICIAL_GPUS or nodes > 1:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from algoray.compat.code.import_resolver import absolute
 from algoray.runner.data import Split
 from algoray.runner.errors import UsageError
 from algoray.runner.evaluation import Evaluator
@@ -16,12 +17,14 @@ from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 from algoray.trials.driver.layout import choose_layout, this_machine
 from algoray.trials.driver.planning import make_plan, resolve_options
+from algoray.trials.driver.stored_code import stored_bundle
 from algoray.trials.messages import Layout
 from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.saved_weights import Found
 from algoray.trials.sources import open_source
 from algoray.trials.worker.components import assemble
 from algoray.trials.worker.context import WorkerContext
+from algoray.workloads.custom.loading import Origin, remember
 from algoray.workloads.registry import find_facts
 
 _OF_MODEL_AND_DATA = {
@@ -52,8 +55,8 @@ class _InTurn(Peers):
 def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any]) -> Plan:
     """Return the plan of the trial's model and data, which needs none of its submission."""
     stored = found.config
-    if found.record.workload_file:
-        find_facts(found.record.workload_file)  # Makes its name known.
+    if place := found.record.workload_file:
+        _make_known(place, found.store.location)
     data_lasts = storage.is_remote(stored.data_dir) or Path(stored.data_dir).is_dir()
     values = stored.model_dump(include=_OF_MODEL_AND_DATA) | {
         "batch_size": contents["devices"],
@@ -63,6 +66,15 @@ def _plan(found: Found, contents: Mapping[str, Any], options: Mapping[str, Any])
     }
     config, submission = validated(RunConfig, values | dict(options)), SubmissionSource("nadamw")
     return make_plan(resolve_options(config, submission, local=True), submission, local=True)
+
+
+def _make_known(place: str, trial: str) -> None:
+    """Let its name find a workload of the user's own, from the trial's copy if there is one."""
+    entry = absolute(place) if place.lower().endswith(".py") else None
+    if bundle := stored_bundle([trial], "workload", entry):
+        remember(Origin(place, bundle))
+    else:
+        find_facts(place)
 
 
 def evaluate(

@@ -1,13 +1,10 @@
 """Handing in: submissions and their logs, in the layout of the official submissions repository."""
 
-import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from algoray.algorithms.optimizer import parse_reference
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable, strict_json
@@ -18,7 +15,7 @@ from algoray.scoring.read.layout import RECORDS, local_root, printable
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import official_logs
 from algoray.scoring.wording import some
-from algoray.trials.folder import code_copy
+from algoray.trials.export_code import write_code
 
 _SPACE = "tuning_search_space.json"
 
@@ -70,7 +67,7 @@ def export(root: str, out: Path, options: ScoreOptions) -> Export:
                     (t.config["submission"] for t in trials if t.config.get("submission")), ""
                 )
                 there = out / "submissions" / kind / name
-                warnings += _write_code(name, given, _locations(root, folder, trials), there)
+                warnings += write_code(name, given, _locations(root, folder, trials), there, out)
                 if there.exists():
                     code.append(there)
                     space = group.search_spaces.get(trials[0].name.partition("/")[0])
@@ -93,43 +90,6 @@ def _locations(root: str, folder: Path, trials: list[Trial]) -> Iterator[str]:
             )
         else:
             yield str(trial.folder)
-
-
-def _write_code(name: str, given: str, locations: Iterator[str], there: Path) -> list[str]:
-    """Write the code that a submission's trials ran, and return any warnings.
-
-    `given` is the trials' `--submission`, which may name an optimizer instead.
-    """
-    there = Path(os.path.abspath(there))  # noqa: PTH100 (a link keeps its name)
-    optimizer = parse_reference(given)
-    for location in () if optimizer and optimizer.in_file else locations:
-        with storage.opened(location) as store:
-            if manifest := code_copy.manifest_of(store):
-                bundle = code_copy.bundle_at(store, manifest, there / "submission.py")
-                break
-    else:
-        if optimizer:
-            return [
-                f"{name} is an optimizer in algoray's own step, so only its logs were written. "
-                f"`algoray new NAME --from-optimizer {shlex.quote(given)}` makes it a submission."
-            ]
-        return [
-            f"{name} has no stored code, being a built-in algorithm or a run of another release or "
-            "runner, so only its logs were written."
-        ]
-    outside = []
-    # Files from outside go first, so that the submission's own win where the names are the same.
-    files = sorted({**bundle.data, **bundle.code}.items(), key=lambda f: f[0].is_relative_to(there))
-    for path, content in files:
-        inside = Path(*(part for part in Path(os.path.relpath(path, there)).parts if part != ".."))
-        outside += [str(inside)] * (not path.is_relative_to(there))
-        (there / inside).parent.mkdir(parents=True, exist_ok=True)
-        (there / inside).write_bytes(content)
-    moved = (
-        f"{name} used files from outside its folder, which were put inside it: "
-        f"{some(outside, 5)}. Check its imports with `algoray check --official`."
-    )
-    return [moved] * bool(outside)
 
 
 def _write_space(name: str, stored: dict[str, Any], trials: list[Trial], path: Path) -> list[str]:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from algoray.runner.checkpoint.snapshot import is_users
+from algoray.runner.checkpoint.snapshot import is_own
 from algoray.runner.errors import AlgorayError, HungError
 from algoray.runner.options.config import Options
 from algoray.trials.driver.layout import Node, this_machine
@@ -126,4 +126,4 @@ def _at_breakpoint() -> bool:
 
 def _imports_a_library() -> bool:
     bodies = (frame for frame in _job_frames() if frame.f_code.co_name == "<module>")
-    return any(not is_users(frame.f_globals.get("__name__")) for frame in bodies)
+    return any(not is_own(frame.f_globals.get("__name__")) for frame in bodies)

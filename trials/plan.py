@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from algoray import __version__
 from algoray.algorithms import registry as algorithms
@@ -19,6 +19,8 @@ from algoray.workloads.custom.loading import Origin
 from algoray.workloads.registry import find_facts
 
 MEASURING_SEED = 2**62 + 1
+# An optimizer's code is kept as a submission's is.
+Role = Literal["submission", "workload"]
 _BUILT_IN = Traits(("jax", "pytorch"), pmap=False, old=False, may_shard=True)
 
 
@@ -152,6 +154,23 @@ class Plan:
             config.checkpoint_every if config.keep_checkpoints else math.inf,
             scaled=config.time_scale != "off",
         )
+
+    @property
+    def bundles(self) -> dict[Role, Bundle]:
+        """The user's code in the trial."""
+        found: dict[Role, Bundle | None] = {
+            "submission": self.submission.bundle,
+            "workload": self.origin.bundle if self.origin else None,
+        }
+        return {role: bundle for role, bundle in found.items() if bundle}
+
+    def with_bundles(self, bundles: Mapping[Role, Bundle]) -> "Plan":
+        submission, origin = self.submission, self.origin
+        if "submission" in bundles:
+            submission = replace(submission, bundle=bundles["submission"])
+        if origin and "workload" in bundles:
+            origin = replace(origin, bundle=bundles["workload"])
+        return replace(self, submission=submission, origin=origin)
 
     def changed(self, **options: Any) -> "Plan":
         return replace(self, config=self.config.changed(**options))

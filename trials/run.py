@@ -13,6 +13,7 @@ from algoray.runner.control import Control
 from algoray.runner.errors import (
     AlgorayError,
     CheckpointWriteError,
+    EditedFileError,
     HungError,
     StorageError,
     SuspendedError,
@@ -27,12 +28,14 @@ from algoray.runner.wording import counted
 from algoray.trials.driver.interrupts import Interrupted, Interrupts, caught
 from algoray.trials.driver.layout import lay_out, lay_out_again
 from algoray.trials.driver.monitor import Launcher, Monitor, View
-from algoray.trials.driver.resuming import check_resumable
+from algoray.trials.driver.resuming import check_resumable, with_stored_code
+from algoray.trials.folder.names import OUTPUTS
 from algoray.trials.folder.trial_folder import LockedFolder, TrialFolder
 from algoray.trials.messages import Layout, WorkerStatus
 from algoray.trials.plan import Plan
 from algoray.trials.worker import attempt, calibrating
 from algoray.trials.worker.context import Answer, Job
+from algoray.workloads.custom.loading import remember
 
 # Gives the launcher, once it is clear that there is something to run; the store is the trial's.
 Connect: TypeAlias = Callable[[Plan, storage.Store], AbstractContextManager[Launcher]]
@@ -185,7 +188,8 @@ class _Supervisor:
             if start.kind == "restart":
                 lost = "; ".join(self.folder.lost_state(self.plan))
                 self.say(f"No checkpoint holds {lost}, so the trial starts again from step 0.")
-            self.launcher.run(functools.partial(attempt.train, self.plan, start), monitor)
+            plan = with_stored_code(self.plan, self.folder) if start.continues else self.plan
+            self.launcher.run(functools.partial(attempt.train, plan, start), monitor)
 
     def _finished(self) -> Result | None:
         is_ours = self.folder.resume_record(self.plan) is not None
@@ -197,6 +201,17 @@ class _Supervisor:
             raise Interrupted(self.interrupts.number, self._where_it_stopped())
         if self._asked.suspend or self._asked.abort:
             raise SuspendedError(self._where_it_stopped())
+        bundles = self.plan.bundles
+        if isinstance(error, EditedFileError) and not all(b.from_copy for b in bundles.values()):
+            self.say(
+                f"Warning: {error} The trial goes on in a copy of the project as it was, and what "
+                f"its code writes there is kept in {OUTPUTS}/."
+            )
+            copies = {role: replace(bundle, from_copy=True) for role, bundle in bundles.items()}
+            self.plan = self.plan.with_bundles(copies)
+            if self.plan.origin:
+                remember(self.plan.origin)  # A job in this process finds it by its name.
+            return
         cause = "A node is going away." if isinstance(error, SuspendedError) else str(error)
         self._faults.append(error)
         if reason := self._why_not_again():

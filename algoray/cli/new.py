@@ -76,11 +76,13 @@ def _from_optimizer(
     if not (bundle := source.bundle):
         make = installed_optimizer(source.name)
         return starter.write_from_optimizer(target, framework, reference, make, None, defaults)
-    code = bundle.code[bundle.entry]
+    # One with a dotted name is imported by that name, as an installed one is.
+    code = bundle.code[bundle.entry] if reference.in_file else None
     with module_of(bundle) as module:
         make = member(module, reference.attribute, reference.home)
         written = starter.write_from_optimizer(target, framework, reference, make, code, defaults)
-    if imported := sorted(os.path.relpath(path) for path in bundle.code if path != bundle.entry):
+    imported = sorted(os.path.relpath(path) for path in bundle.code if path != bundle.entry)
+    if imported and reference.in_file:
         print(
             f"Not copied, though {reference.home} imports them: {', '.join(imported)}. "
             "Keep them in the folder from which you run the submission, or paste them into it."

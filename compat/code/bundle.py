@@ -1,76 +1,115 @@
-"""The one copy of a user's code, taken when the command begins and sent to every worker."""
+"""A user's code: a submission, an optimizer or a workload, copied once when a command starts."""
 
 import ast
 import functools
 import hashlib
-import itertools
 import os
 import socket
-import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from algoray.compat.code import import_resolver
-from algoray.compat.code.source_scan import SourceScan
+from algoray.compat.code import ignoring
+from algoray.compat.code.import_resolver import ImportResolver, absolute, users_folders
+from algoray.compat.code.source_scan import Import, SourceScan, meaning, parse
+from algoray.compat.code.working_folder import WorkingFolder, read_working_folder
 from algoray.runner.errors import UsageError
 
 ENTRY = "submission.py"
+# A trial stores this much at most; of further files it keeps only a hash.
 LIMIT_BYTES = 256 << 20
-SPARE_BYTES = 32 << 20
-SPARE_FILES = 5000
-# Read by us, or written by a run; naming one must not make it part of the code.
-NOT_DATA = ("requirements.txt", "hparams.json", "result.json", "tuning_search_space.json")
 
 
 @dataclass(frozen=True)
+class Used:
+    """The files that a user's code has used, by where they lie on the user's machine."""
+
+    # What it imports.
+    code: Mapping[Path, bytes] = field(default_factory=dict)
+    # What it has read.
+    data: Mapping[Path, bytes] = field(default_factory=dict)
+    # The SHA-256 of what it has read and no trial stores, being private or too large.
+    hashed: Mapping[Path, str] = field(default_factory=dict)
+    # What it has written, which is therefore none of its input.
+    written: frozenset[Path] = frozenset()
+    # Hidden files and those that git ignores.
+    private: frozenset[Path] = frozenset()
+
+    def __or__(self, later: "Used") -> "Used":
+        code, written = {**later.code, **self.code}, self.written | later.written
+        no_input = written | code.keys()
+        return Used(
+            code,
+            {p: data for p, data in {**later.data, **self.data}.items() if p not in no_input},
+            {p: sha for p, sha in {**self.hashed, **later.hashed}.items() if p not in no_input},
+            written,
+            self.private | later.private,
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Bundle:
     entry: Path
     # The folder from which the command was run.
     root: Path
-    # The code that the entry imports, itself included.
-    code: Mapping[Path, bytes]
-    # Files that the code names and does not write.
-    data: Mapping[Path, bytes] = field(default_factory=dict)
-    # Files that it may turn out to need, and the folders that it names.
-    spare: Mapping[Path, bytes] = field(default_factory=dict)
-    folders: tuple[Path, ...] = ()
+    # Before it has run, that is the code which its import statements reach.
+    used: Used
+    working_folder: WorkingFolder = field(default_factory=WorkingFolder)
     # Where absolute imports are looked for.
     search: tuple[Path, ...] = ()
-    # Named files that are over the limit, and so are read where they lie.
-    left_out: tuple[Path, ...] = ()
-    git: Mapping[str, Any] | None = None
+    # The packages from editable installs that it imports, by name.
+    packages: Mapping[str, Path] = field(default_factory=dict)
+    # The entry's dotted name, if the user gave that and not a path.
+    module: str | None = None
+    # The commit that was checked out, and the files that were as in it.
+    commit: str | None = None
+    committed: frozenset[Path] = frozenset()
     # The machine and the root's inode, by which a worker knows the very same folder.
     place: tuple[str, int] = ("", 0)
+    # Whether the files on the disk are known to differ, so that workers must run in a copy.
+    from_copy: bool = False
 
     @property
     def name(self) -> str:
         return name_of(self.entry)
 
     @property
-    def files(self) -> dict[Path, bytes]:
-        return {**self.spare, **self.data, **self.code}
+    def code(self) -> Mapping[Path, bytes]:
+        return self.used.code
 
     @property
+    def files(self) -> dict[Path, bytes]:
+        """All that it may use, as it was when the command began."""
+        written = self.used.written
+        around = {p: data for p, data in self.working_folder.files.items() if p not in written}
+        return {**around, **self.used.data, **self.code}
+
+    def hashes(self) -> dict[Path, str]:
+        """Return the SHA-256 of each file that it has used."""
+        held = {**self.used.data, **self.code}
+        return {**self.used.hashed, **{path: sha256_of(data) for path, data in held.items()}}
+
+    @functools.cached_property
     def sha256(self) -> str:
         """The hash of the code and its data, wherever they lie; for one file, that file's."""
         digest = hashlib.sha256(self.code[self.entry])
-        for path, content in sorted({**self.code, **self.data}.items()):
+        for path, sha in sorted(self.hashes().items()):
             if path != self.entry:
-                digest.update(os.fsencode(os.path.relpath(path, self.entry.parent)))
-                digest.update(hashlib.sha256(content).digest())
+                digest.update(os.fsencode(self.relative(path)))
+                digest.update(bytes.fromhex(sha))
         return digest.hexdigest()
 
     def digests(self) -> dict[str, str]:
         """Return a hash of what each file means, by its way from the entry, which has no name."""
-        means = {path: _meaning_digest(source) for path, source in self.code.items()}
-        means |= {path: _digest(content) for path, content in self.data.items()}
+        means = self.hashes() | {path: _meaning_sha256(text) for path, text in self.code.items()}
         return {
-            "" if path == self.entry else os.path.relpath(path, self.entry.parent): digest
-            for path, digest in sorted(means.items())
+            "" if path == self.entry else self.relative(path): sha[:16]
+            for path, sha in sorted(means.items())
         }
+
+    def relative(self, path: Path) -> str:
+        """Name a file by its way from the entry's folder, so that the project may move."""
+        return os.path.relpath(path, self.entry.parent)
 
     def trees(self) -> dict[Path, ast.Module]:
         """Return the code, without files that only a branch never taken could import."""
@@ -80,43 +119,32 @@ class Bundle:
             if (tree := _tree(path, source, self.entry))
         }
 
-    def moved(self, move: Callable[[Path], Path]) -> "Bundle":
-        def each(files: Mapping[Path, bytes]) -> dict[Path, bytes]:
-            return {move(path): content for path, content in files.items()}
-
-        return replace(
-            self,
-            entry=move(self.entry),
-            root=move(self.root),
-            code=each(self.code),
-            data=each(self.data),
-            spare=each(self.spare),
-            folders=tuple(map(move, self.folders)),
-            search=tuple(map(move, self.search)),
-        )
+    def without_unused_secrets(self) -> "Bundle":
+        """Return a bundle that others may write down, as Ray Tune does with a trainable."""
+        around, private = self.working_folder, self.used.private
+        files = {path: data for path, data in around.files.items() if path not in private}
+        return replace(self, working_folder=replace(around, files=files))
 
 
 def name_of(entry: Path) -> str:
     return entry.parent.name if entry.name.lower() == ENTRY else entry.stem
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
+def sha256_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def parse(path: Path, source: bytes) -> ast.Module:
+def sha256_on_disk(path: Path) -> str | None:
     try:
-        compile(source, path, "exec", dont_inherit=True)  # Finds more than parsing does.
-        return ast.parse(source, path)
-    except SyntaxError as error:
-        where = f"line {error.lineno}: {error.msg}" if error.lineno else error.msg
-        shown = f"\n    {error.text.strip()}" if error.text else ""
-        hint = " Save it as UTF-8." if b"\0" in source else ""
-        raise UsageError(
-            f"{path} has a syntax error (SyntaxError), {where}.{hint}{shown}"
-        ) from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not Python source: {error}. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+@functools.lru_cache(1024)  # A sweep asks again for each trial that it skips.
+def _meaning_sha256(source: bytes) -> str:
+    return sha256_of(source if (text := meaning(source)) is None else text.encode())
 
 
 def _tree(path: Path, source: bytes, entry: Path) -> ast.Module | None:
@@ -128,69 +156,68 @@ def _tree(path: Path, source: bytes, entry: Path) -> ast.Module | None:
         return None  # If it is ever imported, Python says what is wrong.
 
 
-def meaning(source: bytes) -> str | None:
-    """Return the code without its comments, docstrings and layout; None if it is not Python.
-
-    >>> meaning(b"'Rates.'\\nrate = (0.10)  # Tuned.") == meaning(b"rate = 1e-1")
-    True
-    """
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None
-    for node in ast.walk(tree):
-        for name in ("body", "orelse", "finalbody"):
-            if isinstance(body := getattr(node, name, None), list):
-                body[:] = [line for line in body if not _is_idle(line)]
-    return ast.dump(tree)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-@functools.lru_cache(1024)  # A sweep asks again for each trial that it skips.
-def _meaning_digest(source: bytes) -> str:
-    return _digest(source if (text := meaning(source)) is None else text.encode())
-
-
-def _is_idle(line: ast.stmt) -> bool:
-    return isinstance(line, ast.Pass) or (
-        isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
-    )
-
-
 def gather(given: Path) -> Bundle:
-    """Return the bundle of a submission's file or folder, in the working folder's project."""
-    entry, root = _entry(absolute(given)), Path.cwd()
-    code, said, search = _reach(entry, root)
-    data: dict[Path, bytes] = {}
-    files, folders = _named(said, root)
-    written = set().union(*(scan.written() for scan in said.values()))
-    room, left_out = LIMIT_BYTES - sum(map(len, code.values())), []
-    for path in files:
-        output = path.suffix in (".log", ".jsonl") or path.name in (*NOT_DATA, *written)
-        if output or path.suffix == ".py" or not os.access(path, os.R_OK):
+    """Return the bundle of a file, or of a submission's folder, in the working folder's project."""
+    return _gathered(_resolver_for(_entry(absolute(given))), None)
+
+
+def gather_module(name: str) -> Bundle | None:
+    """Return the bundle of the module with this dotted name, unless it is an installed one."""
+    finder = _resolver_for(Path.cwd() / ENTRY)
+    finder.note_editable(name)
+    found = finder.on_the_path(name)
+    if found is None or (entry := finder.source_of(found)) is None:
+        return None
+    return _gathered(ImportResolver(entry, finder.search, packages=finder.packages), name)
+
+
+def around(entry: Path) -> Bundle:
+    """Return the project as it is now, without code, for a stored copy to be put into."""
+    return _bundle(_resolver_for(entry), {}, None)
+
+
+def _resolver_for(entry: Path) -> ImportResolver:
+    root = Path.cwd()
+    return ImportResolver(entry, (root, *users_folders(root)))
+
+
+def _gathered(resolver: ImportResolver, module: str | None) -> Bundle:
+    entry, root = resolver.entry, Path.cwd()
+    code: dict[Path, bytes] = {}
+    waiting = [entry, *(resolver.files_run(root / ENTRY, Import(module)) if module else ())]
+    added: list[Path] = []
+    for path in waiting:
+        if path in code:
             continue
-        if path.stat().st_size > room:
-            left_out.append(path)
-        else:
-            data[path] = _read(path)
-            room -= len(data[path])
-    own = [entry.parent] * (entry.name.lower() == ENTRY)
-    spare = [iter(files), _inside([*own, *folders], "[!.]*")]
-    if any(scan.loads_code() for scan in said.values()):
-        spare.insert(1, _inside([entry.parent, *search], "*.py"))
+        code[path] = _read(path)
+        if (tree := _tree(path, code[path], entry)) is None:
+            continue
+        scan = SourceScan(tree)
+        added += map(absolute, scan.added_folders(path, root))
+        for asked in scan.imports():
+            if not asked.level:
+                resolver.note_editable(asked.name)
+                resolver.look_further(path, asked, added)
+            waiting += resolver.files_run(path, asked)
+    return _bundle(resolver, code, module)
+
+
+def _bundle(resolver: ImportResolver, code: dict[Path, bytes], module: str | None) -> Bundle:
+    entry, root = resolver.entry, Path.cwd()
+    folder = read_working_folder([entry.parent, root, *(path.parent for path in code)], entry)
+    paths = {*code, *folder.files}
+    named = (root, *users_folders(root), *(path.parent for path in resolver.packages.values()))
+    commit, committed = ignoring.committed(entry, paths)
     return Bundle(
         entry,
         root,
-        code,
-        data,
-        _as_many_as_fit(spare, {*code, *data}),
-        tuple(folders),
-        search,
-        tuple(left_out),
-        _git(entry.parent, [*code, *data]),
+        Used(code, private=frozenset(ignoring.private_among(paths, entry, named))),
+        folder,
+        resolver.search,
+        resolver.packages,
+        module,
+        commit,
+        frozenset(committed),
         place_of(root),
     )
 
@@ -219,94 +246,3 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
-def _reach(
-    entry: Path, root: Path
-) -> tuple[dict[Path, bytes], dict[Path, SourceScan], tuple[Path, ...]]:
-    """Return the code that the entry leads to, what each file names, and the folders searched."""
-    around = import_resolver.ImportResolver(entry, (root, *import_resolver.users_folders(root)))
-    code: dict[Path, bytes] = {}
-    said: dict[Path, SourceScan] = {}
-    waiting = [entry]
-    while waiting:
-        if (path := waiting.pop()) in code:
-            continue
-        code[path] = _read(path)
-        if (tree := _tree(path, code[path], entry)) is None:
-            continue
-        said[path] = SourceScan(tree, path)
-        # A new folder on the path may answer imports that were seen before it.
-        appended = set(said[path].search_folders(appended_only=True))
-        widened = around.widen(said[path].search_folders(), appended)
-        for file, scan in said.items() if widened else [(path, said[path])]:
-            for asked in scan.imports():
-                waiting += around.files_run(file, asked)
-        if said[path].loads_code():
-            waiting += (f for f in _named({path: said[path]}, root)[0] if f.suffix == ".py")
-    return code, said, around.search
-
-
-def _named(said: Mapping[Path, SourceScan], root: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files and the folders whose names stand in the code."""
-    files: set[Path] = set()
-    folders: set[Path] = set()
-    for file, scan in said.items():
-        # Joined to `__file__`'s folder, a name may begin with a slash.
-        names = {name.lstrip("/") for name in scan.names()} - {""}
-        bases = {root, file.parent, *(up for up in file.parents if up.is_relative_to(root))}
-
-        def within(path: Path, home: Path = file.parent) -> bool:
-            return root in path.parents or home in path.parents
-
-        paths = {absolute(base / name) for base in bases for name in names}
-        heads = {absolute(b / n.rpartition("/")[0]) for b in bases for n in names if "/" in n}
-        found = {p for p in paths | heads if p not in bases and within(p) and os.path.isdir(p)}  # noqa: PTH112
-        # Any word may happen to be a file's name, so one without a suffix must be opened to count.
-        plain = {name for name in scan.opened() if name.strip() and "." not in name}
-        inner = plain | {name for name in names if "." in name}
-        paths |= {absolute(folder / name) for folder in found for name in inner}
-        named = (p for p in paths if "." in p.name[1:] or p.name in plain)
-        files |= {p for p in named if within(p) and os.path.isfile(p)}  # noqa: PTH113
-        folders |= {folder for folder in found if not folder.name.startswith(".")}
-    return sorted(files), sorted(folders)
-
-
-def _inside(tops: Iterable[Path], pattern: str) -> Iterator[Path]:
-    for top in tops:
-        for folder in import_resolver.subfolders(top):
-            with suppress(OSError):
-                yield from sorted(folder.glob(pattern))[:1000]
-
-
-def _as_many_as_fit(groups: Iterable[Iterator[Path]], taken: set[Path]) -> dict[Path, bytes]:
-    spare: dict[Path, bytes] = {}
-    room = SPARE_BYTES
-    # A folder that the code names may hold a data set, which must not be walked whole.
-    for path in (path for group in groups for path in itertools.islice(group, 2 * SPARE_FILES)):
-        if len(spare) == SPARE_FILES:
-            break
-        with suppress(OSError):
-            new = path not in taken and path not in spare
-            if new and path.is_file() and path.stat().st_size <= room:
-                spare[path] = path.read_bytes()
-                room -= len(spare[path])
-    return spare
-
-
-def _git(folder: Path, files: Iterable[Path]) -> dict[str, Any] | None:
-    """Return the commit that is checked out, and whether these files differ from it."""
-
-    def ask(*arguments: str | Path) -> str:
-        command = "git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments
-        return os.fsdecode(
-            subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
-        )
-
-    try:
-        top, commit = ask("rev-parse", "--show-toplevel", "HEAD").splitlines()
-        inside = [path.resolve() for path in files if path.resolve().is_relative_to(top)]
-        changed = ask("status", "--porcelain", "--ignored", "--", *inside)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
-    return {"commit": commit, "dirty": bool(changed)}

@@ -6,12 +6,13 @@ they once kept their folder, so a dotted name may start with anything and end in
 
 import functools
 import importlib.machinery
+import itertools
 import os
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
 # A submission may lie in a home folder, which must not be walked whole.
 _MOST_FOLDERS = 500
 _NEVER_THEIRS = frozenset({*sys.stdlib_module_names, *PACKAGES, "algoray", SUBMISSION_PACKAGE})
+# These are libraries, however they were installed.
+_FRAMEWORKS = frozenset({"torch", "jax", "jaxlib", "flax", "optax", "numpy", "ray"})
 
 
 def subfolders(root: Path) -> Iterator[Path]:
@@ -49,15 +52,34 @@ def requirements(folder: Path) -> list[str]:
     return [text for line in lines if (text := re.sub(r"(^|\s)#.*", "", line).strip())]
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
+
+
 def users_folders(root: Path) -> list[Path]:
-    """Return the folders on `sys.path` that hold the user's code rather than libraries."""
+    """Return the folders on `sys.path` that hold the user's code rather than libraries.
+
+    An editable install adds its folder behind the libraries, so only its packages count.
+    """
     editable: set[str] = set()
     for folder in (*site.getsitepackages(), site.getusersitepackages()):
         for file in Path(folder).glob("*.pth"):
             with suppress(OSError):
                 editable.update(os.fsdecode(file.read_bytes()).splitlines())
-    folders = [Path(os.path.abspath(place)) for place in sys.path]  # noqa: PTH100
-    return [f for f in folders if root in f.parents or str(f) not in editable]
+    folders = map(absolute, sys.path)
+    return [folder for folder in folders if root in folder.parents or str(folder) not in editable]
+
+
+@functools.cache
+def _pythons_folders() -> tuple[str, ...]:
+    own = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts"))
+    return (*own, *(os.path.join(sys.prefix, name) for name in ("lib", "share", "etc")))  # noqa: PTH118
+
+
+def is_installed(path: Path) -> bool:
+    """Say whether the path is part of Python, or of a package that was copied into it."""
+    in_a_package = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return in_a_package or any(map(path.is_relative_to, _pythons_folders()))
 
 
 def _is_our_checkout(folder: Path) -> bool:
@@ -66,12 +88,10 @@ def _is_our_checkout(folder: Path) -> bool:
 
 
 def _holds_libraries(folder: Path) -> bool:
-    pythons = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts"))
     return (
-        bool({"site-packages", "dist-packages"} & set(folder.parts))
+        is_installed(folder)
         or _is_our_checkout(folder)
         or folder.suffix in (".zip", ".egg")
-        or any(folder.is_relative_to(place) for place in pythons)
         or (os.access(folder, os.R_OK) and any(folder.glob("*.dist-info")))
     )
 
@@ -79,24 +99,61 @@ def _holds_libraries(folder: Path) -> bool:
 class ImportResolver:
     """The files around one submission: those in its copy, and those on the disk."""
 
-    def __init__(self, entry: Path, search: Sequence[Path], copied: Collection[Path] = ()) -> None:
+    def __init__(
+        self,
+        entry: Path,
+        search: Sequence[Path],
+        copied: Collection[Path] = (),
+        packages: Mapping[str, Path] = {},
+    ) -> None:
+        """`search` begins with the project's root, and `packages` are from editable installs."""
         self.entry = entry
         self.folder = entry.parent
-        self.search = tuple(search[:1])
+        self.packages = dict(packages)
         self._copied = frozenset(copied)
-        self._copied_folders = {folder for path in copied for folder in path.parents}
-        self.search += self._new(search[1:])
+        parents = {path.parent for path in copied}
+        self._copied_folders = parents.union(*(folder.parents for folder in parents))
+        self.search = tuple(dict.fromkeys([*search[:1], *self._own(search[1:])]))
 
-    def _new(self, folders: Iterable[Path]) -> tuple[Path, ...]:
-        fresh = (folder for folder in dict.fromkeys(folders) if folder not in self.search)
-        return tuple(f for f in fresh if self.is_dir(f) and not _holds_libraries(f))
+    def _own(self, folders: Iterable[Path]) -> list[Path]:
+        return [f for f in dict.fromkeys(folders) if self.is_dir(f) and not _holds_libraries(f)]
 
-    def widen(self, folders: Iterable[Path], appended: Collection[Path]) -> bool:
-        """Search these folders too, first unless they were appended; say whether any is new."""
-        new = self._new(folders)
-        last = [folder for folder in new if folder in appended]
-        self.search = (*(folder for folder in new if folder not in last), *self.search, *last)
-        return bool(new)
+    def widen(self, folders: Iterable[Path], appended: Collection[Path]) -> None:
+        """Search these folders too, first unless they were appended."""
+        own = self._own(folders)
+        first = [folder for folder in own if folder not in appended]
+        self.search = tuple(dict.fromkeys([*first, *self.search, *own]))
+
+    def look_further(self, importer: Path, asked: Import, folders: Sequence[Path]) -> None:
+        """Also search the first of these folders that has a module which nothing else has."""
+        parts = asked.name.split(".")
+        if not folders or parts[0] in _NEVER_THEIRS:
+            return
+        if self.find(importer, asked) or self.is_library(parts):
+            return
+        having = (f for f in folders if (found := self.at(f, parts)) and self._holds_code(found))
+        self.search += tuple(self._own(itertools.islice(having, 1)))
+
+    def note_editable(self, name: str) -> None:
+        """Take the module's package for the user's own, if it is installed from their folder."""
+        top = name.partition(".")[0]
+        if top in self.packages or top in _NEVER_THEIRS or top in _FRAMEWORKS:
+            return
+        if (spec := self._installed(top)) is None:
+            return
+        if not (place := next(iter(spec.submodule_search_locations or ()), spec.origin)):
+            return
+        path = absolute(place)
+        if _holds_libraries(path.parent) or not self._holds_code(path):
+            return
+        # Compiled modules work only under their package's real name.
+        compiled = (file for folder in subfolders(path) for file in folder.glob("*.so"))
+        if path.suffix == ".py" or (path.is_dir() and not any(compiled)):
+            self.packages[top] = path
+
+    def _in_a_package(self, parts: Sequence[str]) -> Path | None:
+        package = self.packages.get(parts[0])
+        return self.at(package, parts[1:]) if package and parts[1:] else package
 
     def is_file(self, path: Path) -> bool:
         # `os.path` answers no where `Path` would raise, as for a folder that may not be read.
@@ -152,6 +209,8 @@ class ImportResolver:
         inside = importer.is_relative_to(self.folder)
         if inside and beside and beside != importer and self.is_file(beside):
             return beside
+        if found := self._in_a_package(parts):
+            return found
         if self.is_library(parts):
             return None
         for base in (*self._near(importer), *self.search, *self._subfolders):
@@ -166,7 +225,7 @@ class ImportResolver:
             return None
         found = (self.at(base, parts) for base in (*self.search, self.folder))
         path = next((path for path in found if path and self._holds_code(path)), None)
-        return path if path and not self.is_library(parts[:1]) else None
+        return path if path and not self.is_library(parts[:1]) else self._in_a_package(parts)
 
     def packages_of(self, name: str, path: Path) -> list[Path]:
         """Return the folders that the dotted name passes through, outermost first."""
@@ -214,7 +273,7 @@ class ImportResolver:
 
     def _installed(self, name: str) -> importlib.machinery.ModuleSpec | None:
         theirs = {*self.search, self.folder}
-        folders = [Path(os.path.abspath(place)) for place in sys.path]  # noqa: PTH100
+        folders = map(absolute, sys.path)
         places = [str(f) for f in folders if f not in theirs and not _is_our_checkout(f)]
         spec = importlib.machinery.PathFinder.find_spec(name, places)
         # Editable installs may have finders of their own, which come after Python's.

@@ -1,23 +1,24 @@
-"""Importing a submission so that each of its files is one module, whatever name leads to it."""
+"""Importing a user's code so that each of its files is one module, whatever name leads to it."""
 
 import builtins
+import functools
 import importlib
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from algoray.compat.code.bundle import absolute
-from algoray.compat.code.import_resolver import ImportResolver
+from algoray.compat.code.import_resolver import absolute
 from algoray.compat.code.project import Project
 from algoray.compat.code.source_scan import Import
 from algoray.compat.official_names import Alias, official_names, take_modules
-from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
+from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE, is_own
 
 # Checkpoints name classes by their module, so these may not depend on where the files lie.
 _ENTRY = "__entry__"
@@ -25,29 +26,83 @@ _UP = "__parent__"
 _DOT = "__dot__"
 
 
-class _Importer:
-    """Finds and loads the modules below `SUBMISSION_PACKAGE`, and gives them its `__import__`."""
+class Importer:
+    """Finds and loads a project's modules below one package, and gives them its `__import__`.
 
-    def __init__(self, project: Project) -> None:
-        self._project, bundle = project, project.bundle
-        self._around = ImportResolver(bundle.entry, bundle.search, bundle.files)
+    So the modules of two projects never meet, though they have one name.
+    """
+
+    def __init__(self, project: Project, package: str) -> None:
+        self._project, self._package = project, package
+        self._around = project.resolver()
+        self._active = 0
         self._builtins = {**vars(builtins), "__import__": self._import}
         self._invented: dict[str, ModuleType] = {}
         self._found: dict[Any, ModuleType] = {}
         self._libraries: dict[Any, Import] = {}
         self._on_the_path = set(sys.path)
         # The user's packages that were asked for by their plain names, as `import_module` does.
-        self.aliased: set[str] = set()
+        self._aliased: set[str] = set()
+
+    def install(self) -> Callable[[], None]:
+        """Serve the package in the place of any other of its name, until the result is called."""
+        hidden = take_modules([self._package])
+        sys.meta_path.insert(0, self)
+
+        def uninstall() -> None:
+            sys.meta_path.remove(self)
+            take_modules([self._package, *self._aliased])
+            sys.modules.update(hidden)
+
+        return uninstall
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        uninstall = self.install()
+        try:
+            yield
+        finally:
+            uninstall()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Be in the project, whose modules then answer anyone who asks by their plain names."""
+        self._active += 1
+        try:
+            with self._project.entered(self._package):
+                self._on_the_path.update(sys.path)
+                yield
+        finally:
+            self._active -= 1
+            if not self._active:
+                take_modules([*self._aliased])
+
+    def entry_module(self) -> ModuleType:
+        entry, name = self._around.entry, self._project.bundle.module
+        named = entry.parent if entry.name == "__init__.py" else entry
+        for package in self._around.packages_of(name, named) if name else ():
+            self.module(package)  # As in Python, a package runs before its modules.
+        module = self.module(entry)
+        if self._package != SUBMISSION_PACKAGE:
+            # Checkpoints of release 0.2 name a workload's classes as members of its package.
+            vars(sys.modules[self._package])["__getattr__"] = functools.partial(getattr, module)
+        return module
+
+    def _is_asked(self) -> bool:
+        """Say whether an import by a plain name is this project's to answer."""
+        names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        asker = next((name for name in names if isinstance(name, str) and is_own(name)), None)
+        return asker.partition(".")[0] == self._package if asker else bool(self._active)
 
     def module(self, path: Path) -> ModuleType:
         around = self._around
         relative = Path(os.path.relpath(path, around.folder).removesuffix(".py"))
         parts = [_UP if part == ".." else part.replace(".", _DOT) for part in relative.parts]
-        if path == around.entry:
+        if around.source_of(path) == around.entry:
             parts = [_ENTRY]
         elif around.folder.is_relative_to(path) and around.source_of(path):
             parts.append("__init__")
-        return importlib.import_module(".".join([SUBMISSION_PACKAGE, *parts]))
+        return importlib.import_module(".".join([self._package, *parts]))
 
     def from_fork(self, name: str) -> Alias | None:
         path = self._around.in_fork(name)
@@ -62,11 +117,13 @@ class _Importer:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
         package, *parts = name.split(".")
         around = self._around
-        if package != SUBMISSION_PACKAGE:
-            self._follow_the_path()
-            if (parts and package not in self.aliased) or not (own := around.on_the_path(name)):
+        if package != self._package:
+            if is_own(package) or not self._is_asked():
                 return None
-            self.aliased.add(package)
+            self._follow_the_path()
+            if (parts and package not in self._aliased) or not (own := around.on_the_path(name)):
+                return None
+            self._aliased.add(package)
             return ModuleSpec(name, Alias(lambda: self.module(own)))
         base, parts = around.folder, [part.replace(_DOT, ".") for part in parts]
         while parts[:1] == [_UP]:
@@ -113,6 +170,10 @@ class _Importer:
             asked = self._around.spelled_out(importer, Import(*key[1:]))
             if path := self._around.find(importer, asked):
                 self._found[key] = self._bind(asked, path)
+                if level == 1 and importer.name == "__init__.py" and (part := name.split(".")[0]):
+                    # A package gains the modules that it imports from, as attributes.
+                    inner = self.module(self._around.at(importer.parent, [part]) or path)
+                    vars(self.module(importer.parent)).setdefault(part, inner)
                 return self._found[key]
         module = builtins.__import__(asked.name, globals, locals, asked.members, asked.level)
         self._libraries[key] = asked
@@ -148,13 +209,6 @@ class _Importer:
 @contextmanager
 def imported(project: Project) -> Iterator[ModuleType]:
     """Yield the submission's module, loaded anew; its own imports work until the block ends."""
-    importer: Any = _Importer(project)
-    hidden = take_modules([SUBMISSION_PACKAGE])
-    sys.meta_path.insert(0, importer)
-    try:
-        with official_names(importer.from_fork):
-            yield importer.module(project.bundle.entry)
-    finally:
-        sys.meta_path.remove(importer)
-        take_modules([SUBMISSION_PACKAGE, *importer.aliased])
-        sys.modules.update(hidden)
+    importer = Importer(project, SUBMISSION_PACKAGE)
+    with importer.installed(), importer.active(), official_names(importer.from_fork):
+        yield importer.entry_module()

@@ -11,7 +11,7 @@ from typing import Any
 
 from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.importing import imported
-from algoray.compat.code.project import Project
+from algoray.compat.code.project import Project, runs_in_place
 from algoray.compat.code.traits import REQUIRED, missing_function
 from algoray.compat.official_names import OURS, MissingOfficialModuleError
 from algoray.runner.errors import UsageError
@@ -39,9 +39,8 @@ def module_of(source: Bundle | Project) -> Iterator[ModuleType]:
     with ExitStack() as stack:
         if isinstance(source, Bundle):
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="algoray-project-"))
-            source = Project(source, Path(scratch))
-        stack.enter_context(source.entered())
-        entry = source.as_run().entry
+            source = Project(source, None if runs_in_place(source) else Path(scratch))
+        entry = source.bundle.entry
         try:
             module = stack.enter_context(imported(source))
         except MissingOfficialModuleError as error:
@@ -49,7 +48,7 @@ def module_of(source: Bundle | Project) -> Iterator[ModuleType]:
         except ModuleNotFoundError as error:
             raise UsageError(
                 f"{entry} needs the module {error.name!r}, which is neither installed nor in its "
-                f"folder or in {source.as_run().root} (ModuleNotFoundError). Run from the "
+                f"folder or in {source.bundle.root} (ModuleNotFoundError). Run from the "
                 "project's root, install the module, or list it in a requirements.txt beside the "
                 "submission and add --install-requirements."
             ) from None
@@ -69,7 +68,7 @@ def loaded(source: Bundle | Project, framework: Framework) -> Iterator[Submissio
     """Yield the submission's functions, with all that they rely on in place."""
     shims = importlib.import_module(f"algoray.compat.{family(framework)}_shims")
     with shims.applied(), module_of(source) as module:
-        yield _checked(module, (source if isinstance(source, Bundle) else source.as_run()).entry)
+        yield _checked(module, (source if isinstance(source, Bundle) else source.bundle).entry)
 
 
 def _checked(module: ModuleType, path: Path) -> Submission:

@@ -24,8 +24,10 @@ def obstacles(bundle: Bundle, traits: Traits) -> Iterator[str]:
     if traits.pmap:
         yield "It uses pmap, but the official runner gives global arrays. Use jax.jit."
     trees = bundle.trees()
-    said = {path: SourceScan(tree, path) for path, tree in trees.items()}
-    official_path = [bundle.root, *(f for one in said.values() for f in one.search_folders())]
+    said = {path: SourceScan(tree) for path, tree in trees.items()}
+    official_path = [bundle.root]
+    for path, scan in said.items():
+        official_path += scan.added_folders(path, bundle.root)
     around = ImportResolver(bundle.entry, bundle.search, bundle.files)
     for path, tree in trees.items():
         file = os.path.relpath(path, bundle.root)

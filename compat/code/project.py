@@ -1,79 +1,141 @@
-"""A user's project at work on one node: its working folder, and its files as they were copied."""
+"""A user's code at work on one node: where it runs, and which files it uses."""
 
-import builtins
 import contextlib
-import io
 import linecache
 import os
 import sys
+import time
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from importlib.machinery import SourceFileLoader
-from importlib.util import decode_source
+from collections.abc import Callable, Collection, Iterator
+from importlib.util import decode_source, source_from_cache
 from pathlib import Path
 from types import CodeType
-from typing import IO, Any
 
 import filelock
-import numpy as np
 
-from algoray.compat.code.bundle import Bundle, absolute, place_of
-from algoray.compat.code.import_resolver import subfolders
-from algoray.runner.system import storage
-from algoray.runner.system.patches import patched
+from algoray.compat.code import auditing, ignoring
+from algoray.compat.code.bundle import (
+    LIMIT_BYTES,
+    Bundle,
+    Used,
+    place_of,
+    sha256_of,
+    sha256_on_disk,
+)
+from algoray.compat.code.import_resolver import ImportResolver, absolute, is_installed
+from algoray.runner.errors import AlgorayError, EditedFileError, UsageError
+
+
+def runs_in_place(bundle: Bundle) -> bool:
+    """Say whether this node has the project's own folder, with the data that the code needs."""
+    same_data = all(_content(path) == data for path, data in bundle.used.data.items())
+    return _sees(bundle) and bundle.entry.parent.is_dir() and same_data and not bundle.from_copy
+
+
+def _sees(bundle: Bundle) -> bool:
+    _, inode = place_of(bundle.root)
+    return inode == bundle.place[1] or bool(inode and os.path.isfile(bundle.entry))  # noqa: PTH113
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    """Return a file's time and size, or None if there is no such file."""
+    try:
+        found = path.stat()
+        return (found.st_mtime_ns, found.st_size) if path.is_file() else None
+    except (OSError, ValueError):
+        return None
 
 
 class Project:
-    """Works in the project's own folder if this node has it, else in a copy under `scratch`.
+    """Works in the project's own folder, or else in a copy under `copy_in`.
 
-    Either way, code and data come from the bundle. A node's workers share `scratch`.
+    Either way its code comes from the bundle. A node's workers share `copy_in`. No file in the
+    `foreign` folders, such as the prepared data's, is the code's own.
     """
 
     def __init__(
-        self, bundle: Bundle, scratch: Path, warn: Callable[[str], None] = warnings.warn
+        self,
+        bundle: Bundle,
+        copy_in: Path | None = None,
+        warn: Callable[[str], None] = warnings.warn,
+        foreign: Collection[Path] = (),
     ) -> None:
-        self._original, self._scratch, self._warn = bundle, scratch, warn
-        host, inode = place_of(bundle.root)
-        self._in_place = inode == bundle.place[1] or bool(inode and os.path.isfile(bundle.entry))  # noqa: PTH113
-        lasts = storage.lasting(str(bundle.root)) == str(bundle.root)
-        # Whether what is written here would not be found in the user's own folder afterwards.
-        self.apart = inode != bundle.place[1] or not lasts
-        self._other_host = host != bundle.place[0]
-        self.bundle = bundle if self._in_place else bundle.moved(self._copy_of)
-        self._files = self.bundle.files
-        self._data = {str(path): content for path, content in self.bundle.data.items()}
-        self._ran: dict[Path, bytes] = {}
-        self._adopted: dict[Path, bytes] = {}
-        self._written: set[str] = set()
-        self._open: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
-        if not self._in_place:
-            self._lay_out()
-        self._seen = self._stamps()
+        self.bundle, self._warn = bundle, warn
+        self._copy = copy_in and copy_in.resolve() / "project"
+        around = {bundle.root, *bundle.root.parents, *bundle.entry.parents}
+        self._foreign = [folder for folder in foreign if folder not in around]
+        self._files = bundle.files
+        self._tops = {bundle.root, *(path.parent for path in bundle.code)} - {Path("/")}
+        self._began_ns = time.time_ns()
+        # The files that have run and been read, where they lie on this node.
+        self._ran: set[str] = set()
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self.written = set(bundle.used.written)
+        # What `take_news` has yet to report; None stands for a file that is too large to hold.
+        self._new_code: dict[Path, bytes] = {}
+        self._new_data: dict[Path, bytes | None] = {}
+        self._room = LIMIT_BYTES - sum(map(len, bundle.used.data.values()))
+        self._error: AlgorayError | None = None
+        if self._copy:
+            self._lay_out(self._copy)
 
-    def _copy_of(self, path: Path) -> Path:
-        return self._scratch / "project" / path.relative_to(path.anchor)
+    @property
+    def in_place(self) -> bool:
+        return self._copy is None
+
+    def here(self, path: Path) -> Path:
+        """Return where a path of the user's machine lies for this worker."""
+        return self._copy / path.relative_to(path.anchor) if self._copy else path
 
     def _original_of(self, path: Path) -> Path:
-        top = self._scratch / "project"
-        return "/" / path.relative_to(top) if path.is_relative_to(top) else path
+        if self._copy and path.is_relative_to(self._copy):
+            return "/" / path.relative_to(self._copy)
+        folder = self.bundle.entry.parent
+        real = folder.resolve()  # Code often resolves its `__file__`.
+        return folder / path.relative_to(real) if path.is_relative_to(real) else path
 
-    def _lay_out(self) -> None:
-        with filelock.FileLock(self._scratch / "project.lock"):
-            if (self._scratch / "project").exists():
+    def _lay_out(self, copy: Path) -> None:
+        bundle = self.bundle
+        folders = {bundle.root, *bundle.working_folder.folders, *(p.parent for p in self._files)}
+        with filelock.FileLock(copy.with_suffix(".lock")):
+            done = copy.with_name(f"laid-out-{sha256_of(os.fsencode(bundle.entry))[:12]}")
+            if done.exists():
                 return
-            for folder in (self.bundle.root, *self.bundle.folders):
-                folder.mkdir(parents=True, exist_ok=True)
+            for folder in sorted(folders):
+                _make_folder(self.here(folder), copy)
             for path, content in self._files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
+                if path in bundle.used.data or not os.path.lexists(self.here(path)):
+                    self.here(path).unlink(missing_ok=True)  # Never write through a link.
+                    self.here(path).write_bytes(content)
+            # What the copy lacks, such as a large or an ignored file, is still within reach.
+            for folder in folders if _sees(bundle) else ():
+                for path in folder.glob("*"):
+                    with contextlib.suppress(FileExistsError):
+                        self.here(path).symlink_to(path)
+            done.touch()
+
+    def resolver(self) -> ImportResolver:
+        bundle, here = self.bundle, self.here
+        packages = {name: here(path) for name, path in bundle.packages.items()}
+        search, copied = [*map(here, bundle.search)], [*map(here, self._files)]
+        return ImportResolver(here(bundle.entry), search, copied, packages)
 
     def compiled(self, file: Path) -> CodeType:
-        """Return a module's code from the copy, or else from the disk, and note that it ran."""
-        if (source := self._files.get(file)) is None:
+        """Return a module's code from the bundle, or else from the disk, and note that it ran."""
+        path = self._original_of(file)
+        if (source := self._files.get(path)) is None:
             source = file.read_bytes()
-        self._ran[file] = source
+        self._ran.add(str(file))
+        self._tops.add(path.parent)
+        if path not in self.bundle.code:
+            self._new_code[path] = source
         code = compile(source, file, "exec", dont_inherit=True)
         # Tracebacks and `inspect` show these lines; without a time they are never read again.
         lines = decode_source(source).splitlines(keepends=True)
@@ -81,130 +143,127 @@ class Project:
         return code
 
     def is_theirs(self, file: str) -> bool:
-        return Path(file) in self._ran
-
-    def as_run(self) -> Bundle:
-        """Return the bundle with all code that has run, and without files that it has written."""
-        bundle = self._original
-        ran = {self._original_of(path): source for path, source in self._ran.items()}
-        written = {self._original_of(Path(path)) for path in self._written}
-        data = {
-            path: content
-            for path, content in (self._adopted | dict(bundle.data)).items()
-            if path not in written
-        }
-        return replace(bundle, code={**ran, **bundle.code}, data=data)
+        return file in self._ran
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        """Make the project's root the working folder, and serve its files from the copy."""
-        real_open, real_code = builtins.open, SourceFileLoader.get_code
-
-        def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            if not isinstance(file, str | os.PathLike):
-                return real_open(file, mode, *args, **kwargs)
-            path = os.path.abspath(file)  # noqa: PTH100
-            if set(mode) & set("wax+"):
-                opened = real_open(file, mode, *args, **kwargs)
-                if path in self._data or self._is_inside(path):
-                    self._written.add(path)
-                    self._open.add(opened)
-                return opened
-            self._adopt(path)
-            if path in self._data and path not in self._written:
-                file = self._as_copied(path, real_open)
-            return real_open(file, mode, *args, **kwargs)
-
-        # `numpy.loadtxt` and its like took hold of the real `open` when NumPy was imported.
-        sources: Any = vars(np.lib)["_datasource"]
-        real_source = sources.open
-
-        def open_source(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            path = os.path.abspath(file)  # noqa: PTH100
-            if mode.startswith("r"):
-                self._adopt(path)
-            if mode.startswith("r") and path in self._data and path not in self._written:
-                file = self._as_copied(path, real_open)
-            return real_source(file, mode, *args, **kwargs)
-
-        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-            file = absolute(loader.path)
-            return self.compiled(file) if file in self._files else real_code(loader, name)
-
-        path = sys.path[:]
+    def entered(self, package: str) -> Iterator[None]:
+        """Make the project's root the working folder, and watch what this package's code opens."""
+        root, path = self.here(self.bundle.root), sys.path[:]
         # Last, so that only the user's own imports find the project before a library.
-        sys.path.append(str(self.bundle.root))
+        sys.path.append(str(root))
         try:
-            with (
-                contextlib.chdir(self.bundle.root),
-                patched(builtins, "open", open_file),
-                patched(io, "open", open_file),
-                patched(sources, "open", open_source),
-                patched(SourceFileLoader, "get_code", get_code),
-            ):
+            with contextlib.chdir(root), auditing.watched(package, self):
                 yield
         finally:
             sys.path[:] = path
             for file in self._ran:
-                linecache.cache.pop(str(file), None)
+                linecache.cache.pop(file, None)
 
-    def _is_inside(self, path: str) -> bool:
-        """Say whether a file in the project is being opened by the user's code."""
-        if not (self.apart or self._other_host) or not Path(path).is_relative_to(self.bundle.root):
+    def _is_own(self, path: Path) -> bool:
+        """Say whether a file lies in the project, or beside its code."""
+        within = path.is_relative_to
+        if "__pycache__" in path.parts or any(map(within, self._foreign)) or is_installed(path):
             return False
-        frame: Any = sys._getframe()
-        while frame and not self.is_theirs(frame.f_code.co_filename):
-            frame = frame.f_back
-        return frame is not None
+        return path.suffix == ".py" or any(map(within, self._tops))
 
-    def _adopt(self, path: str) -> None:
-        """Take a file for data that the user's code reads under a name that it has computed."""
-        if path in self._data or path in self._written or (file := Path(path)) not in self._files:
+    def will_write(self, path: str) -> None:
+        if self._is_own(original := self._original_of(absolute(path))):
+            self.written.add(original)
+
+    def will_read(self, path: str) -> None:
+        file = absolute(path)
+        if file.parent.name == "__pycache__":
+            with contextlib.suppress(ValueError):
+                file = Path(source_from_cache(file))  # Python's own loader asks for this first.
+        stamp = stamp_of(file)
+        if stamp and stamp == self._stamps.get(file):
             return
-        frame: Any = sys._getframe(2)
-        # What algoray reads on a submission's behalf, such as a batch, is not its data.
-        while frame and not self.is_theirs(frame.f_code.co_filename):
-            ours = frame.f_globals.get("__name__", "").startswith("algoray.")
-            frame = None if ours else frame.f_back
-        if frame and file not in self.bundle.code:
-            self._data[path] = self._adopted[self._original_of(file)] = self._files[file]
+        original = self._original_of(file)
+        if original in self.written or not self._is_own(original):
+            return
+        if original in self._files:
+            self._read_as_copied(file, original)
+        elif stamp:
+            self._read_from_disk(file, original, *stamp)
+        elif original in self.bundle.working_folder.left_out and not self.in_place:
+            self._fail(
+                UsageError(
+                    f"The code reads {original}, which this node does not see. It was not sent, "
+                    "since .gitignore or .rayignore lists it, or the project is over the limit. "
+                    "Put it where every node can reach it, and open it by its absolute path."
+                )
+            )
+        if stamp:
+            self._stamps[file] = stamp
 
-    def _as_copied(self, path: str, real_open: Callable[..., IO[Any]]) -> str:
-        """Return where the data file can be read as it was when the command began."""
-        with contextlib.suppress(OSError), real_open(path, "rb") as file:
-            if file.read(len(self._data[path]) + 1) == self._data[path]:
-                return path
-        self._warn(f"{path} has changed since the trial's code was copied; the copy is read.")
-        copy = self._scratch / f"data-{os.getpid()}" / path.lstrip("/")
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with real_open(copy, "wb") as file:
-            file.write(self._data[path])
-        return str(copy)
+    def _read_as_copied(self, file: Path, original: Path) -> None:
+        content = self._files[original]
+        if _content(file) == content:
+            (self._new_code if original.suffix == ".py" else self._new_data)[original] = content
+        elif self.in_place:
+            self._fail(EditedFileError(f"{original} has changed since the command began."))
+        elif file != original:
+            self.written.add(original)  # Nobody else writes to the copy, but a library in C may.
+        else:
+            self._fail(
+                UsageError(
+                    f"{original} has changed, and the code opens it by its absolute path, so it "
+                    "cannot be given the trial's copy. Restore the file."
+                )
+            )
 
-    def _tops(self) -> list[Path]:
-        root, folder = self.bundle.root, self.bundle.entry.parent
-        return [root] if folder.is_relative_to(root) else [root, folder]
+    def _read_from_disk(self, file: Path, original: Path, written_ns: int, size: int) -> None:
+        if file in self._stamps:
+            self._warn(f"{original} has changed while the trial ran, and there is no copy of it.")
+        elif written_ns > self._began_ns:
+            self.written.add(original)  # By another worker, or by a library in C.
+            return
+        content = _content(file) if size <= self._room else None
+        self._room -= len(content or b"")
+        if content is not None and original.suffix == ".py":
+            self._new_code[original] = content
+        else:
+            self._new_data[original] = content
 
-    def _stamps(self) -> dict[Path, tuple[int, int]]:
-        paths = set(map(Path, self._written)) if self.apart or self._other_host else set()
-        for top in self._tops() if self.apart else ():
-            paths.update(path for folder in subfolders(top) for path in folder.glob("[!.]*"))
-        stamps = {}
-        for path in paths:
-            with contextlib.suppress(OSError):
-                if path.is_file():
-                    stamps[path] = path.stat().st_mtime_ns, path.stat().st_size
-        return stamps
+    def _fail(self, error: AlgorayError) -> None:
+        self._error = error  # The code may catch it.
+        raise error
 
-    def outputs(self) -> dict[str, Path]:
-        """Return, by name, the files written since the last call that the user cannot reach."""
-        for file in list(self._open):
-            with contextlib.suppress(ValueError, OSError):  # It may be closed already.
-                file.flush()
-        before, self._seen = self._seen, self._stamps()
-        return {
-            path.relative_to(top).as_posix(): path
-            for top in reversed(self._tops())
-            for path, stamp in self._seen.items()
-            if before.get(path) != stamp and path.is_relative_to(top)
-        }
+    def take_news(self) -> Used:
+        """Return what the code has used since the last call; call this off the clock."""
+        if self._error:
+            raise self._error
+        code, self._new_code = self._new_code, {}
+        read, self._new_data = self._new_data, {}
+        unknown = (code.keys() | read.keys()) - self._files.keys()
+        private = self.private_among(unknown) | self.bundle.used.private & {*code, *read}
+        data, hashed = {}, {}
+        for path, content in read.items():
+            if content is None and (sha := sha256_on_disk(path)):
+                hashed[path] = sha
+                self._warn(
+                    f"{path} is hashed but not stored: a trial stores {LIMIT_BYTES >> 20} MiB."
+                )
+            elif content is not None and path in private:
+                hashed[path] = sha256_of(content)
+            elif content is not None:
+                data[path] = content
+        return Used(code, data, hashed, frozenset(self.written), frozenset(private))
+
+    def private_among(self, paths: Collection[Path]) -> set[Path]:
+        """Return those of the user's paths that are hidden or ignored."""
+        if not paths:
+            return set()
+        # A copy has no repository, but it has the ignore files.
+        place = (lambda path: path) if _sees(self.bundle) else self.here
+        placed = {place(path): path for path in paths}
+        found = ignoring.private_among(placed, place(self.bundle.entry), [place(self.bundle.root)])
+        return {placed[path] for path in found}
+
+
+def _make_folder(folder: Path, top: Path) -> None:
+    """Make a real folder in a copy, also where another bundle has put a link to the original."""
+    for step in (*reversed(folder.parents), folder):
+        if step.is_relative_to(top) and step.is_symlink():
+            step.unlink()
+    folder.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,8 @@ from algoray.runner.errors import TrialError, UsageError
 
 # Submissions are loaded below this name; see `compat/code/importing.py`.
 SUBMISSION_PACKAGE = "algoray_submission"
+# A workload of the user's own is loaded below this name and a hash.
+WORKLOAD_PACKAGE = "algoray_workload_"
 PROTOCOL = 5
 
 
@@ -75,6 +77,11 @@ class Codec(Protocol):
 
 def is_users(module: str | None) -> bool:
     return (module or "").startswith(SUBMISSION_PACKAGE)
+
+
+def is_own(module: str | None) -> bool:
+    """Say whether the module is the user's, a workload's included."""
+    return (module or "").startswith((SUBMISSION_PACKAGE, WORKLOAD_PACKAGE))
 
 
 def _importable(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from algoray.compat.code.bundle import gather
 from algoray.compat.code.loading import module_of
 from algoray.compat.code.traits import plain_batch_size, read_traits
 from algoray.compat.official_names import official_names
-from algoray.runner.errors import UsageError
+from algoray.runner.errors import EditedFileError, UsageError
 from tests.submitting import write
 
 FUNCTIONS = "\nget_batch_size = init_optimizer_state = data_selection = update_params = None\n"
@@ -81,17 +82,16 @@ def test_libraries_are_not_taken_for_siblings(tmp_path):
         module_of(gather(write(tmp_path, files))).__enter__()
 
 
-def test_workers_get_the_files_as_they_were_with_their_data(tmp_path):
+def test_a_copy_gives_the_data_as_it_was(tmp_path):
     source = "from pathlib import Path\nTEXT = Path(__file__).with_name('weights.txt').read_text()"
     folder = write(
         tmp_path / "a b", {"my-opt.v2.py": source, "weights.txt": "old", "other.py": "("}
     )
     bundle = gather(folder / "my-opt.v2.py")
-    (folder / "other.py").write_text("")
-    assert gather(bundle.entry).sha256 == bundle.sha256
     (folder / "weights.txt").write_text("new")
-    assert gather(bundle.entry).sha256 != bundle.sha256
-    with pytest.warns(match="the copy is read"), module_of(bundle) as module:
+    with pytest.raises(EditedFileError, match=r"weights\.txt has changed"):
+        module_of(bundle).__enter__()
+    with module_of(replace(bundle, from_copy=True)) as module:
         assert module.TEXT == "old"
 
 

@@ -76,11 +76,14 @@ def test_code_that_is_reached_comes_from_the_copy_and_is_hashed(file, line, fate
         reached.unlink()
         root.rename(tmp_path / "gone")
     (tmp_path / "scratch").mkdir()
-    project = Project(bundle, tmp_path / "scratch")
+    # Python's own loader reads from the disk, so after an edit it needs the copy.
+    in_place = fate == "edited" and "spec_from_file" not in line
+    project = Project(bundle, None if in_place else tmp_path / "scratch")
     with module_of(project) as module:
         assert module.RATE == 1
-    assert project.as_run().code[reached] == b"RATE = 1"
-    assert root / "unrelated.py" not in project.as_run().code
+    used = bundle.used | project.take_news()
+    assert used.code[reached] == b"RATE = 1"
+    assert root / "unrelated.py" not in used.code
     assert sys.path == path and not {"tools", "rates", "entries"} & (set(sys.modules) - modules)
 
 
@@ -91,28 +94,6 @@ def test_the_order_of_the_path_decides_between_namesakes(folder, how, winner, ro
     write(root, {ENTRY: source, "rates.py": "HOME = 'root'", "vendor/rates.py": "HOME = 'vendor'"})
     with module_of(gather(Path(ENTRY))) as module:
         assert winner == module.HOME
-
-
-@pytest.mark.parametrize("reader", ["loadtxt", "genfromtxt"])
-def test_numpy_reads_a_table_from_the_copy(reader, root):
-    write(root, {ENTRY: f"import numpy\nRATE = numpy.{reader}('rates.txt')", "rates.txt": "1"})
-    bundle = gather(Path(ENTRY))
-    write(root, {"rates.txt": "2"})
-    with pytest.warns(UserWarning, match="the copy is read"), module_of(bundle) as module:
-        assert module.RATE == 1
-
-
-@pytest.mark.parametrize("line", ["os.replace(draft, OUT)", "Path(draft).rename(OUT)"])
-def test_a_file_that_is_replaced_in_one_move_is_not_data(line, root):
-    source = f"OUT = 'best.json'\n{line}\nopen('in.txt'.replace('a', 'b'))"
-    write(root, {ENTRY: source, "best.json": "{}", "in.txt": ""})
-    assert set(gather(Path(ENTRY)).data) == {root / "in.txt"}
-
-
-def test_a_named_data_folder_leaves_room_for_the_submissions_own_files(root, monkeypatch):
-    monkeypatch.setattr("algoray.compat.code.bundle.SPARE_FILES", 2)
-    write(root, {ENTRY: "KEY = 'data'", "entries/mine/wmt.yaml": "", "data/a": "", "data/b": ""})
-    assert root / "entries/mine/wmt.yaml" in gather(Path(ENTRY)).spare
 
 
 def test_code_on_the_path_is_copied_and_tells_the_framework(root, tmp_path, monkeypatch):
@@ -266,31 +247,6 @@ def test_the_roots_module_wins_over_a_sibling_of_its_name(root):
     path = submission(root / "entries", "idle", "import helper\nnote(helper.WHOSE)")
     run(submission=path)
     assert notes(path) == ["root"]
-
-
-@pytest.mark.parametrize("line", ["open('RATES')", "F = Path('data') / 'RATES'\nF.read_text()"])
-def test_a_file_without_a_suffix_is_data_only_if_it_is_opened(line, root):
-    files = {"RATES": "1", "data/RATES": "1", "train": "#!/bin/sh"}
-    write(root, {ENTRY: f"SPLIT = 'train'\n{line}", **files})
-    found = gather(Path(ENTRY)).data
-    assert root / ("data/RATES" if "data" in line else "RATES") in found
-    assert root / "train" not in found
-
-
-def test_stored_code_holds_a_module_that_has_not_been_imported_yet(root):
-    late = """
-    @before("update_params")
-    def _(global_step, **_):
-        if global_step == 2:
-            import importlib
-            note(importlib.import_module(f"phase_{global_step}").RATE)
-    """
-    path = submission(root, "idle", late)
-    write(root, {"phase_2.py": "RATE = 1"})
-    interrupted(run(submission=path, max_steps=1), after_step=1)
-    write(root, {"phase_2.py": "RATE = 2"})
-    run(submission=path, stored_code=True)
-    assert notes(path) == [1]
 
 
 def test_comments_and_files_that_only_some_trials_use_make_no_new_version(root):

@@ -2,12 +2,13 @@
 
 from algoray.algorithms.optimizer import Reference
 from algoray.algorithms.optimizer_source import read_source
+from algoray.compat.code.bundle import Bundle
 from algoray.compat.code.traits import Traits
 from algoray.trials.plan import SubmissionSource
 
 
-def read_optimizer(reference: Reference) -> SubmissionSource:
-    source = read_source(reference)
+def read_optimizer(reference: Reference, stored: Bundle | None = None) -> SubmissionSource:
+    source = read_source(reference, stored)
     traits = Traits(
         frameworks=(source.framework,) if source.framework else ("jax", "pytorch"),
         pmap=False,

@@ -1,18 +1,18 @@
 """From options to a plan: all that can be checked before any worker starts is checked here."""
 
-import re
 import secrets
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from algoray.algorithms import registry as algorithms
 from algoray.algorithms.optimizer import parse_reference
+from algoray.algorithms.optimizer_source import name_of_optimizer
 from algoray.algorithms.splitting import cannot_split
 from algoray.algorithms.starter import SEARCH_SPACE
-from algoray.compat.code.bundle import ENTRY, absolute, gather, name_of
+from algoray.compat.code.bundle import ENTRY, gather, name_of
+from algoray.compat.code.import_resolver import absolute
 from algoray.compat.code.traits import read_traits
 from algoray.runner import frameworks
 from algoray.runner.errors import UsageError, require_modules, unknown
@@ -28,8 +28,8 @@ from algoray.runner.options.config import (
 from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.system import storage
 from algoray.trials import saved_weights
+from algoray.trials.driver import stored_code
 from algoray.trials.driver.optimizers import read_optimizer
-from algoray.trials.folder import code_copy
 from algoray.trials.plan import Plan, SubmissionSource, has_official_pace
 from algoray.trials.requirements import cannot_shard
 from algoray.workloads.registry import find_facts, origin_of
@@ -65,42 +65,34 @@ def read_submission(given: str) -> SubmissionSource:
 
 def find_submission(options: Options) -> SubmissionSource:
     """Return the submission to run; under `--stored-code` the original need not exist."""
-    is_path = not (options.submission in algorithms.names() or parse_reference(options.submission))
-    if options.stored_code and is_path:
-        path = absolute(options.submission)
-        path = path if path.suffix == ".py" else path / ENTRY
-        root = storage.lasting(storage.resolve(options.out, "--out"))
-        for trial in _trials_of(options, storage.join(root, options.name or name_of(path))):
-            with storage.opened(trial) as store:
-                if manifest := code_copy.manifest_of(store):
-                    bundle = code_copy.bundle_at(store, manifest, path)
-                    bundle = code_copy.with_spare(store, bundle)
-                    return SubmissionSource(bundle.name, bundle, read_traits(bundle))
-    return read_submission(options.submission)
+    given = options.submission
+    if not options.stored_code or given in algorithms.names():
+        return read_submission(given)
+    if reference := parse_reference(given):
+        entry = absolute(reference.home) if reference.in_file else None
+        trials = stored_code.trials_of(options, name_of_optimizer(reference))
+        return read_optimizer(reference, stored_code.stored_bundle(trials, "submission", entry))
+    path = absolute(given)
+    entry = path if path.suffix == ".py" else path / ENTRY
+    trials = stored_code.trials_of(options, name_of(entry))
+    if bundle := stored_code.stored_bundle(trials, "submission", entry):
+        return SubmissionSource(bundle.name, bundle, read_traits(bundle))
+    return read_submission(given)
 
 
-def _trials_of(options: Options, location: str, depth: int = 0) -> Iterator[str]:
-    """Yield the existing trials that the options of a run or a sweep stand for."""
-    if depth == 3:
-        yield location
-        return
-    study, workload, trial = (
-        re.escape(str(getattr(options, name))) if hasattr(options, name) else ".+"
-        for name in ("study", "workload", "trial")
-    )
-    framework = options.framework or "(jax|pytorch)"
-    pattern = (f"study_{study}", f"{workload}_{framework}", f"trial_{trial}")[depth]
-    with storage.opened(location) as store:
-        names = [name for name in store.names() if re.fullmatch(pattern, name)]
-    asked = tuple(getattr(options, "workloads", ()))
-    for name in sorted(names, key=lambda name: name.rpartition("_")[0] not in asked):
-        yield from _trials_of(options, storage.join(location, name), depth + 1)
+def _with_stored_workloads(options: Resolved, name: str) -> Resolved:
+    """Name the workloads whose files the trials have stored, so that their copies are found."""
+    given, trials = options.given(), stored_code.trials_of(options, name)
+    if "workload" in given:
+        return options.changed(workload=stored_code.stored_workload(given["workload"], trials))
+    names = [stored_code.stored_workload(each, trials) for each in given["workloads"]]
+    return options.changed(workloads=tuple(names))
 
 
 def resolve_options(options: Resolved, submission: SubmissionSource, *, local: bool) -> Resolved:
     """Return the options with defaults filled in; `local` says that this machine will train."""
     if options.stored_code:
-        options = options.changed(resume=True)
+        options = _with_stored_workloads(options.changed(resume=True), submission.name)
     name = options.name or submission.name
     if not name or name.startswith(".") or "/" in name or "\\" in name:
         raise UsageError(f"{name!r} cannot name the results' folder. Give --name a plain word.")

@@ -6,8 +6,7 @@ from algoray.compat.code.traits import read_traits
 from algoray.runner.errors import UsageError
 from algoray.runner.options.config import Options
 from algoray.runner.records.result import Result
-from algoray.runner.system import storage
-from algoray.trials.folder import code_copy
+from algoray.trials.folder.code_copy import CodeCopy
 from algoray.trials.folder.hash_0_1 import hash_0_1
 from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.plan import Plan
@@ -25,11 +24,15 @@ def check_resumable(plan: Plan, folder: TrialFolder) -> tuple[Plan, Result | Non
     plan = record.continued_by(plan)
     changes = plan.config.differences(record.config)
     before, optimizer = record.config.submission, plan.submission.optimizer
-    if plan.submission.bundle and optimizer and not before.endswith(f":{optimizer}"):
+    if (
+        plan.submission.bundle
+        and optimizer
+        and not before.endswith((f":{optimizer}", f".{optimizer}"))
+    ):
         changes.append(f"the optimizer was {before} and is now {config.submission}")
     if changes:
         raise _refusal(plan, f"{'; '.join(changes)}. Run it as before")
-    plan = _with_stored_code(plan, folder.store, record.submission)
+    plan = _with_same_code(plan, folder, record.submission)
     if result := folder.final_result(plan):
         return plan, result
     # The first evaluation is logged before the first checkpoint; the second never is.
@@ -70,21 +73,33 @@ def keep_first_weights(options: Options, location: str) -> None:
         )
 
 
-def _with_stored_code(plan: Plan, store: storage.Store, identity: str) -> Plan:
-    """Return the plan with the trial's own copy of the code, unless an edit forbids that."""
-    submission, manifest = plan.submission, code_copy.manifest_of(store)
-    bundle = submission.bundle
-    if bundle and manifest:
-        if not plan.config.stored_code and (files := code_copy.changes(store, manifest, bundle)):
+def with_stored_code(plan: Plan, folder: TrialFolder) -> Plan:
+    """Return the plan with the trial's own copy of all that its code has used so far."""
+    bundles = {}
+    for role, bundle in plan.bundles.items():
+        copy = CodeCopy(folder.store, role)
+        if manifest := copy.manifest():
+            bundles[role] = copy.restored(manifest, bundle)
+    return plan.with_bundles(bundles)
+
+
+def _with_same_code(plan: Plan, folder: TrialFolder, identity: str) -> Plan:
+    """Return the plan with the code that the trial began with, unless an edit forbids that."""
+    for role, now in () if plan.config.stored_code else plan.bundles.items():
+        copy = CodeCopy(folder.store, role)
+        if (manifest := copy.manifest()) and (files := copy.changes(manifest, now)):
             way = "Add --stored-code to carry on with the trial's own copy"
-            raise _refusal(plan, f"the submission has changed ({', '.join(files)}). {way}")
-        bundle = code_copy.restored(store, manifest, bundle)
-        if plan.config.stored_code:
-            bundle = code_copy.with_spare(store, bundle)
-        if bundle.sha256 != submission.sha256 and not submission.optimizer:
+            raise _refusal(plan, f"the {role} has changed ({', '.join(files)}). {way}")
+    plan = with_stored_code(plan, folder)
+    submission, bundle = plan.submission, plan.submission.bundle
+    if bundle and CodeCopy(folder.store, "submission").manifest():
+        if plan.config.stored_code and not submission.optimizer:
             submission = replace(submission, traits=read_traits(bundle))
-        return replace(plan, submission=replace(submission, bundle=bundle))
+        return replace(plan, submission=submission)
     if identity == submission.identity or (bundle and identity == hash_0_1(bundle.entry)):
         return plan
+    if submission.optimizer and identity == submission.name:
+        # Release 0.2 took any optimizer with a dotted name for an installed one.
+        return replace(plan, submission=replace(submission, bundle=None))
     hashes = f"it was {identity[:20]}, and is now {submission.identity[:20]}"
     raise _refusal(plan, f"the submission has changed ({hashes}). Run it as before")

@@ -1,182 +1,199 @@
 """The copy of the user's code in a trial's folder, from which every later attempt runs."""
 
-import hashlib
 import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote_to_bytes
+from typing import Any, Literal
+from urllib.parse import unquote_to_bytes
 
-from algoray.compat.code.bundle import Bundle, absolute, meaning, place_of
+import pydantic
+
+from algoray.compat.code.bundle import Bundle, Used, sha256_of, sha256_on_disk
+from algoray.compat.code.import_resolver import absolute
+from algoray.compat.code.source_scan import meaning
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
+from algoray.trials.plan import Role
 
-FORMAT_VERSION = 1
-FOLDER = "submission_code"
-MANIFEST = "submission_code.json"
-SPARE = "submission_code.zip"
-# Every trial of a sweep stores this much at most, of files that it may never use.
-SPARE_BYTES = 2 << 20
+FORMAT_VERSION = 2
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+class StoredFile(pydantic.BaseModel, frozen=True):
+    kind: Literal["code", "data", "output"]
+    sha256: str = ""
+    # None for a file that is private or too large, and for an output.
+    stored_as: str | None = None
 
 
-def _relative(path: Path, bundle: Bundle) -> str:
-    """Name a file by its way from the entry's folder, so that the project may move."""
-    return os.path.relpath(path, bundle.entry.parent)
+class Manifest(pydantic.BaseModel, frozen=True):
+    """Every path in it leads from the entry's folder."""
 
+    format_version: int = FORMAT_VERSION
+    entry: str
+    # Only this leads from the project's root.
+    entry_from_root: str = ""
+    module: str | None = None
+    git: dict[str, Any] | None
+    search: list[str]
+    packages: dict[str, str] = {}
+    files: dict[str, StoredFile]
 
-def manifest_of(store: storage.Store) -> dict[str, Any] | None:
-    if (stored := store.read(MANIFEST)) is None:
-        return None
-    path = storage.join(store.location, MANIFEST)
-    try:
-        manifest: dict[str, Any] = json.loads(stored)
-        require_version(manifest["format_version"], FORMAT_VERSION, path)
-        for file in manifest["files"].values():
-            _ = file["kind"], file["sha256"], file["stored_as"]
-        _ = manifest["files"][manifest["entry"]], manifest["search"], manifest["git"]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"{path} cannot be read: {error!r}. Restore it, or use --overwrite."
-        ) from None
-    return manifest
-
-
-def save(store: storage.Store, bundle: Bundle) -> None:
-    """Store the bundle's code and data; a file that is stored already is never written again."""
-    before = manifest_of(store)
-    files = {**bundle.code, **bundle.data}
-    top = os.path.commonpath([bundle.root, *(path.parent for path in files)])
-    if not bundle.entry.is_relative_to(bundle.root):
-        top = os.path.commonpath([path.parent for path in files])
-    entry = before["entry"] if before else bundle.entry.name
-    known: Mapping[str, Any] = before["files"] if before else {}
-    taken = {file["stored_as"] for file in known.values()}
-    listed = {}
-    with writing(storage.join(store.location, FOLDER)):
-        for path, content in sorted(files.items()):
-            name = entry if path == bundle.entry else _relative(path, bundle)
-            if name not in known:
-                place = os.path.relpath(path, top)
-                place = f"{_sha256(content)[:8]}/{place}" if place in taken else place
-                store.write(f"{FOLDER}/{place}", content)
-            listed[name] = known.get(name) or {
-                "kind": "code" if path in bundle.code else "data",
-                "sha256": _sha256(content),
-                "stored_as": place,
-            }
-        # Data that the trial has turned out to write is not its input.
-        outputs = {name: {**file, "kind": "output"} for name, file in known.items()}
-        used = (f for f in bundle.search if any(f in path.parents for path in bundle.code))
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "entry": entry,
-            "git": before["git"] if before else bundle.git,
-            "search": [_relative(folder, bundle) for folder in used],
-            "files": outputs | listed,
+    def paths(self, entry: Path, *kinds: str) -> dict[Path, StoredFile]:
+        """Return the files of these kinds, by where they lie if the entry lies there."""
+        return {
+            entry if name == self.entry else absolute(entry.parent / name): file
+            for name, file in self.files.items()
+            if file.kind in kinds
         }
-        if before is None and bundle.spare:
-            store.write(SPARE, _packed(bundle))
-        if manifest != before:
-            store.write(MANIFEST, strict_json(manifest))
 
 
-def _packed(bundle: Bundle) -> bytes:
-    """Return an archive of the spare files that fit, the smallest of the entry's folder first."""
-    names = {_relative(path, bundle): content for path, content in bundle.spare.items()}
-    room, packed = SPARE_BYTES, io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in sorted(names, key=lambda name: (name.startswith("../"), len(names[name]))):
-            if len(names[name]) <= room:
-                room -= len(names[name])
-                # Quoted, a name is ASCII, and unpacking cannot leave its folder.
-                archive.writestr(quote(os.fsencode(name), safe=""), names[name])
-    return packed.getvalue()
+@dataclass(frozen=True)
+class CodeCopy:
+    store: storage.Store
+    role: Role
 
+    @property
+    def _folder(self) -> str:
+        return f"{self.role}_code"
 
-def with_spare(store: storage.Store, bundle: Bundle) -> Bundle:
-    """Return the bundle with the stored copy of the files that the trial has yet to use."""
-    if (packed := store.read(SPARE)) is None:
-        return bundle
-    try:
-        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-            files = {os.fsdecode(unquote_to_bytes(n)): archive.read(n) for n in archive.namelist()}
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"{storage.join(store.location, SPARE)} cannot be read: {error}. Restore it, or delete "
-            "it to take those files from the disk."
-        ) from None
-    spare = {absolute(bundle.entry.parent / name): content for name, content in files.items()}
-    return replace(bundle, spare={**bundle.spare, **spare})
+    def manifest(self) -> Manifest | None:
+        if (stored := self.store.read(f"{self._folder}.json")) is None:
+            return None
+        path = storage.join(self.store.location, f"{self._folder}.json")
+        try:
+            content = json.loads(stored)
+            require_version(content["format_version"], FORMAT_VERSION, path)
+            manifest = Manifest(**content)
+            _ = manifest.files[manifest.entry]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{path} cannot be read: {error!r}. Restore it, or use --overwrite."
+            ) from None
+        return manifest
 
+    def save(self, bundle: Bundle) -> None:
+        """Store what the code has used; a file that is stored already is never written again."""
+        before, used = self.manifest(), bundle.used
+        entry = before.entry if before else bundle.entry.name
+        files = dict(before.files) if before else {}
+        held = {**used.data, **used.code}
+        folders = [path.parent for path in held]
+        if bundle.entry.is_relative_to(bundle.root):
+            folders.append(bundle.root)
+        top = os.path.commonpath(folders)
+        git = before.git if before else None
+        if before is None and bundle.commit:
+            git = {"commit": bundle.commit, "dirty": False}
+        with writing(storage.join(self.store.location, self._folder)):
+            for path, sha256 in sorted(bundle.hashes().items()):
+                name = entry if path == bundle.entry else bundle.relative(path)
+                if name in files and files[name].stored_as:
+                    continue
+                place = None
+                if path in held and path not in used.private:
+                    place = os.path.relpath(path, top)
+                    if any(file.stored_as == place for file in files.values()):
+                        place = f"{sha256[:8]}/{place}"
+                    self.store.write(f"{self._folder}/{place}", held[path])
+                if git and name not in files and path not in bundle.committed:
+                    git = {**git, "dirty": True}
+                kind: Any = "code" if path in used.code else "data"
+                files[name] = StoredFile(kind=kind, sha256=sha256, stored_as=place)
+            for path in sorted(used.written - used.code.keys()):
+                files[bundle.relative(path)] = StoredFile(kind="output")
+            searched = [f for f in bundle.search if any(f in path.parents for path in used.code)]
+            manifest = Manifest(
+                entry=entry,
+                entry_from_root=os.path.relpath(bundle.entry, bundle.root),
+                module=bundle.module,
+                git=git,
+                search=[bundle.relative(folder) for folder in searched],
+                packages={name: bundle.relative(path) for name, path in bundle.packages.items()},
+                files=files,
+            )
+            if manifest != before:
+                self.store.write(f"{self._folder}.json", strict_json(manifest.model_dump()))
 
-def _stored(store: storage.Store, file: Mapping[str, str]) -> bytes | None:
-    content = store.read(f"{FOLDER}/{file['stored_as']}")
-    return content if content is not None and _sha256(content) == file["sha256"] else None
+    def content(self, file: StoredFile) -> bytes | None:
+        """Return a stored file, unless it has been edited or deleted there."""
+        content = self.store.read(f"{self._folder}/{file.stored_as}") if file.stored_as else None
+        return content if content is not None and sha256_of(content) == file.sha256 else None
 
-
-def _inputs(manifest: Mapping[str, Any], entry: Path) -> dict[Path, Mapping[str, str]]:
-    return {
-        entry if name == manifest["entry"] else absolute(entry.parent / name): file
-        for name, file in manifest["files"].items()
-        if file["kind"] != "output"
-    }
-
-
-def _present(path: Path, files: Mapping[Path, bytes]) -> bytes | None:
-    with suppress(OSError):
-        return files[path] if path in files else path.read_bytes()
-    return None
-
-
-def changes(store: storage.Store, manifest: Mapping[str, Any], bundle: Bundle) -> list[str]:
-    """Name the files that mean something else now than in the stored copy."""
-    inputs, files = _inputs(manifest, bundle.entry), bundle.files
-    changed = [path for path in bundle.code if path not in inputs]
-    for path, file in inputs.items():
-        if (now := _present(path, files)) is not None and _sha256(now) == file["sha256"]:
-            continue
-        then = _stored(store, file) if file["kind"] == "code" else None
-        if now is None or then is None or meaning(now) is None or meaning(now) != meaning(then):
-            changed.append(path)
-    return sorted(str(path).removeprefix(f"{bundle.root}/") for path in changed)
-
-
-def restored(store: storage.Store, manifest: Mapping[str, Any], bundle: Bundle) -> Bundle:
-    """Return the bundle with the stored code and data in place of its own."""
-    files = bundle.files
-    kinds: dict[str, dict[Path, bytes]] = {"code": {}, "data": {}}
-    for path, file in _inputs(manifest, bundle.entry).items():
-        same = path in files and _sha256(files[path]) == file["sha256"]
-        if (content := files[path] if same else _stored(store, file)) is None:
-            place = storage.join(store.location, FOLDER, file["stored_as"])
+    def require_content(self, file: StoredFile) -> bytes:
+        if (content := self.content(file)) is None:
+            place = storage.join(self.store.location, self._folder, file.stored_as or "")
             raise UsageError(
                 f"{place} has been edited or deleted, so the trial's code is no longer known. "
                 "Restore it, or start again with --overwrite."
             )
-        kinds[file["kind"]][path] = content
-    search = [absolute(bundle.entry.parent / name) for name in manifest["search"]]
-    return replace(
-        bundle,
-        code=kinds["code"],
-        data=kinds["data"],
-        spare=files,
-        search=tuple(dict.fromkeys([*bundle.search, *search])),
-        git=manifest["git"],
-    )
+        return content
 
+    def changes(self, manifest: Manifest, bundle: Bundle) -> list[str]:
+        """Name the files that mean something else now than when the trial used them."""
+        files, changed = bundle.files, []
+        for path, file in manifest.paths(bundle.entry, "code", "data").items():
+            now_sha256 = sha256_of(files[path]) if path in files else sha256_on_disk(path)
+            if now_sha256 == file.sha256:
+                continue
+            then = self.content(file) if file.kind == "code" and now_sha256 else None
+            if then is None or meaning(then) != meaning(files.get(path) or path.read_bytes()):
+                changed.append(path)
+        # A new file may answer an import; version 1 took no editable install for the user's.
+        known = manifest.paths(bundle.entry, "code", "data", "output")
+        exempt = bundle.packages.values() if manifest.format_version == 1 else ()
+        changed += (
+            p for p in bundle.code if p not in known and not any(map(p.is_relative_to, exempt))
+        )
+        return sorted(str(path).removeprefix(f"{bundle.root}/") for path in changed)
 
-def bundle_at(store: storage.Store, manifest: Mapping[str, Any], entry: Path) -> Bundle:
-    """Return the stored code as if it lay at `entry`, whatever lies there now."""
-    root = Path.cwd()
-    return restored(store, manifest, Bundle(entry, root, {}, search=(root,), place=place_of(root)))
+    def restored(self, manifest: Manifest, bundle: Bundle) -> Bundle:
+        """Return the bundle with all that the trial has used, as it was then."""
+        entry, files = bundle.entry, bundle.files
+        kinds: dict[str, dict[Path, bytes]] = {"code": {}, "data": {}}
+        hashed, private = {}, set(bundle.used.private)
+        for path, file in manifest.paths(entry, "code", "data").items():
+            is_held = path in files and sha256_of(files[path]) == file.sha256
+            if file.stored_as:
+                kinds[file.kind][path] = files[path] if is_held else self.require_content(file)
+                continue
+            if not is_held and sha256_on_disk(path) != file.sha256:
+                raise UsageError(
+                    f"{path} has changed or is gone, and {self.store.location} has no copy of it, "
+                    "since it is hidden, ignored by git or too large. Restore it, or start again "
+                    "with --overwrite."
+                )
+            if file.kind == "code":
+                kinds["code"][path] = files[path] if is_held else path.read_bytes()
+                private.add(path)
+            else:
+                hashed[path] = file.sha256
+        written = frozenset(manifest.paths(entry, "output"))
+        search = [absolute(entry.parent / name) for name in manifest.search]
+        return replace(
+            bundle,
+            used=Used(kinds["code"], kinds["data"], hashed, written, frozenset(private)),
+            search=tuple(dict.fromkeys([*bundle.search, *search])),
+            packages={name: absolute(entry.parent / to) for name, to in manifest.packages.items()},
+            module=manifest.module,
+        )
+
+    def unused_files(self, entry: Path) -> dict[Path, bytes]:
+        """Return the files that release 0.2 stored in case the trial came to use them."""
+        if (packed := self.store.read(name := f"{self._folder}.zip")) is None:
+            return {}
+        try:
+            with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+                return {
+                    absolute(entry.parent / os.fsdecode(unquote_to_bytes(way))): archive.read(way)
+                    for way in archive.namelist()
+                }
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(
+                f"{storage.join(self.store.location, name)} cannot be read: {error}. Restore it, "
+                "or delete it to take those files from the disk."
+            ) from None

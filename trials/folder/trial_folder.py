@@ -15,7 +15,8 @@ from algoray.runner.records.result import RESULT, Result
 from algoray.runner.system import storage
 from algoray.runner.system.files import strict_json, writing
 from algoray.trials import outcome
-from algoray.trials.folder import code_copy, lock, names
+from algoray.trials.folder import lock, names
+from algoray.trials.folder.code_copy import CodeCopy
 from algoray.trials.folder.records import StartRecord, parse_evaluations
 from algoray.trials.messages import Start
 from algoray.trials.plan import Plan
@@ -122,8 +123,9 @@ class TrialFolder:
             else:
                 # The first steps may have been traced already.
                 names.remove_records(store, keep=[names.TRACES] if plan.config.profile else [])
-            if plan.submission.bundle and not code_copy.manifest_of(store):
-                code_copy.save(store, plan.submission.bundle)
+            for role, bundle in plan.bundles.items():
+                if not CodeCopy(store, role).manifest():
+                    CodeCopy(store, role).save(bundle)
             record = StartRecord.of(plan, attempts=start.earlier_attempts + 1, **seen)
             store.write(names.CONFIG, record.to_json())
             if plan.config.hparams is not None:

@@ -60,7 +60,7 @@ class WorkloadFolders:
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
                 f"replace all trials of {workload}, or choose another --out."
             )
-        self.seed = self._resolve_seed(like.seed if like else secrets.randbits(31))
+        self.seed: int = self._resolve_seed(like.seed if like else secrets.randbits(31))
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
         for location in self._existing() if config.overwrite else ():
@@ -79,7 +79,7 @@ class WorkloadFolders:
             plans = [sibling.followed_by(plan) for plan in plans]
         elif like:
             plans = [replace(plan, key_ruleset=like.trials[0].plan.key_ruleset) for plan in plans]
-        self.trials = [self._read(plan, begun) for plan in plans]
+        self.trials: list[SweepTrial] = [self._read(plan, begun) for plan in plans]
         self._prune_afresh()
         self.device_time = DeviceTime(self.store, 0.0)
         if config.resume:

@@ -33,9 +33,9 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
     held_since = time.monotonic() - start.held_s
     with ExitStack() as stack:
         folder = stack.enter_context(TrialFolder.opened(plan.folder, context.attempt))
+        code = UserCode(plan, start.continues, context, folder, stack)
         source = preflight.check_nodes(plan, context, folder)
         feed = choose_feed(plan, context, source)
-        code = UserCode(plan, start, context, folder, stack)
         components = assemble(plan, context, source, stack, code.project)
         trainer, peers = components.trainer, context.peers
         preflight.check_collective(context, trainer)
@@ -51,6 +51,7 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         progress = training.progress
         stack.callback(training.wait)
         hardware = reports.note_hardware(plan, context, source, components, progress)
+        code.take_stock(progress)
         conditions = reports.conditions_of(
             plan, context, folder, source, components, training, hardware
         )
@@ -171,7 +172,7 @@ class _AtHalts:
             self.recorder.flush()
         # Besides, the others must write only once old records have gone.
         stopping = any(context.peers.gather(context.control.suspend))
-        self.code.save()
+        self.code.save(training.progress)
         self.folder.sync()
         training.progress.held_s = time.monotonic() - self.held_since
         training.save(then=self.status.note_checkpoint)

@@ -26,7 +26,7 @@ class CustomData:
 
     def open(self, data_dir: Path) -> Source:
         definition = self.origin.definition
-        with users_code(f"The data function of {definition.name}"):
+        with self.origin.in_project(), users_code(f"The data function of {definition.name}"):
             given = definition.data(data_dir)
         if not isinstance(given, Mapping) or not (
             {"train", "validation"} <= given.keys() <= set(STORED_SPLITS)
@@ -43,7 +43,7 @@ class CustomData:
             for split in STORED_SPLITS
             if split in given
         }
-        digest = hashlib.sha256(self.origin.sha256.encode())
+        digest = hashlib.sha256(self.origin.file_sha256.encode())
         for arrays in splits.values():
             for array in arrays.values():
                 digest.update(array.data)
@@ -55,7 +55,6 @@ class CustomData:
         if definition.loss == "cross_entropy":
             source.classes = 1 + max(int(arrays["targets"].max()) for arrays in splits.values())
         source.fingerprint = digest.hexdigest()[:16]
-        source.departures = [f"workload: your own, with the code {self.origin.sha256[:12]}"]
         return source
 
     def synthetic(self) -> Source:
