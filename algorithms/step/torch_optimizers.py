@@ -57,7 +57,8 @@ class OptimizerMaker:
             first_error = error
         # The first error is the one that tells the cause.
         with contextlib.suppress(Exception):
-            if "use_muon" in str(first_error):
+            constructor = getattr(getattr(self._make, "__init__", None), "__code__", None)
+            if "use_muon" in getattr(constructor, "co_consts", ()):
                 return self._with_muon_groups(), None
             if self.may_split:
                 return self.for_matrices(f"it refused them: {first_error}")
