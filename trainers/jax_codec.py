@@ -60,6 +60,15 @@ class JaxCodec:
     def homes(self, state: State) -> Mapping[str, Any]:
         return {}
 
+    def homes_in(self, name: str, value: Any) -> Mapping[str, Any]:
+        return {}  # JAX's arrays never change.
+
+    def fingerprint(self, value: Any) -> Any:
+        return None
+
+    def span_of(self, value: Any) -> None:
+        return None
+
     def note_fresh(self, state: State) -> None:
         pass
 

@@ -2,13 +2,16 @@
 
 import json
 import tempfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from algoray.runner.checkpoint.sharing import Span
 from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
 from algoray.runner.errors import TrialError
 from algoray.runner.system.files import write_atomically
@@ -19,6 +22,33 @@ from algoray.trainers.torch_attributes import ModelAttributes
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    """A weight's view from `no_grad` is none, and raises if asked once the weight has changed."""
+    is_view_of_a_weight = tensor._base is not None and tensor._base.requires_grad
+    return not is_view_of_a_weight and tensor.is_leaf
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _memory_view(base: Any, offset: int, length: int) -> torch.UntypedStorage:
+    memory = base if isinstance(base, np.ndarray) else _host_bytes(base)
+    window = memory.reshape(-1).view(np.uint8)[offset : offset + length]
+    return torch.from_numpy(window).untyped_storage()
+
+
+def _host_bytes(storage: torch.UntypedStorage) -> np.ndarray:
+    return _as_bytes(storage).numpy()
+
+
+# The steps that restore memory which NumPy arrays and tensors share.
+SHARING_OPS: dict[str, Callable[..., Any]] = {
+    "memory_view": _memory_view,
+    "host_bytes": _host_bytes,
+}
 
 
 class TorchCodec:
@@ -57,6 +87,27 @@ class TorchCodec:
         }
         return {**tensors, **memory}
 
+    def homes_in(self, name: str, value: Any) -> Mapping[str, Any]:
+        if _is_dense(value) and not value.is_meta:
+            return {name: value, f"memory:{name}": value.untyped_storage()}
+        is_split = issubclass(type(value), torch.Tensor) and torch_sharding.is_split(value)
+        return {name: value} if is_split else {}
+
+    def fingerprint(self, value: Any) -> Any:
+        if not _is_dense(value):
+            return object()  # All ranks must store a split tensor, whoever's rows have changed.
+        # Only its own elements, since many tensors may be views of one large storage.
+        content = value.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy()
+        grad = value.grad if _is_leaf(value) else None
+        form = value.storage_offset(), tuple(value.shape), value.requires_grad
+        extras = tuple(vars(value).items())
+        return zlib.crc32(content.data), form, extras, grad is not None and self.fingerprint(grad)
+
+    def span_of(self, value: Any) -> Span | None:
+        if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
+            return None
+        return Span(value.data_ptr(), value.data_ptr() + value.nbytes(), value)
+
     def note_fresh(self, state: State) -> None:
         self._attributes.note_fresh(state.params)
 
@@ -79,6 +130,8 @@ class TorchCodec:
         if isinstance(value, torch.device) and value == torch_mesh.device() and value.type != "cpu":
             return Op("device"), ()
         if isinstance(value, torch.UntypedStorage):
+            if shared := writer.views.get(id(value)):
+                return Op("memory_view"), (shared.base, shared.offset, value.nbytes())
             digest = writer.blob(lambda: _as_bytes(value).cpu().numpy())
             return Op("memory"), (writer.home(value), digest, value.device.type != "cpu")
         if not isinstance(value, torch.Tensor):
@@ -92,15 +145,15 @@ class TorchCodec:
             self._sharded.append(value.detach())
             recipe: Any = Op("sharded"), (writer.home(value), len(self._sharded) - 1)
             extras = {name: v for name, v in vars(value).items() if not name.startswith("_")}
-        elif value.layout == torch.strided and type(value) in (torch.Tensor, torch.nn.Parameter):
+        elif _is_dense(value):
             view = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
-            kind = isinstance(value, torch.nn.Parameter), value.requires_grad and value.is_leaf
+            kind = isinstance(value, torch.nn.Parameter), value.requires_grad and _is_leaf(value)
             recipe = Op("tensor"), (writer.home(value), value.untyped_storage(), view, kind)
             extras = dict(vars(value))
         else:
             return None
         # Gradients may be accumulated over steps.
-        grad = value.grad if value.is_leaf else None
+        grad = value.grad if _is_leaf(value) else None
         return *recipe, (grad, extras), None, None, Op("set_extras")
 
     def ops(self, reader: Reader) -> Mapping[str, Callable[..., Any]]:
@@ -120,7 +173,7 @@ class TorchCodec:
             fresh = reader.fresh(home)
             if not fresh.is_set_to(made):
                 fresh.data = made.to(fresh.device)
-            return fresh.requires_grad_(kind[1]) if fresh.is_leaf else fresh
+            return fresh.requires_grad_(kind[1]) if _is_leaf(fresh) else fresh
 
         def sharded(home: Any, index: int) -> Any:
             if home is None:
@@ -131,7 +184,7 @@ class TorchCodec:
             return fresh
 
         def set_extras(target: torch.Tensor, extras: Any) -> None:
-            if target.is_leaf:
+            if _is_leaf(target):
                 target.grad = extras[0]
             vars(target).update(extras[1])
 
@@ -141,6 +194,7 @@ class TorchCodec:
             "tensor": tensor,
             "sharded": sharded,
             "set_extras": set_extras,
+            **SHARING_OPS,
         }
 
     def save_sharded(self, folder: Path) -> None:

@@ -12,6 +12,7 @@ from algoray.runner.checkpoint.state import SHARDED
 from algoray.runner.errors import UsageError
 from algoray.runner.trainer import State
 from algoray.trainers import torch_sharding
+from algoray.trainers.torch_codec import SHARING_OPS
 
 
 def _sharded(folder: Path) -> dict[str, torch.Tensor]:
@@ -50,6 +51,7 @@ def read(reader: PlainReader) -> State:
         "tensor": tensor,
         "sharded": lambda home, index: at_home(home, sharded[str(index)]),
         "set_extras": lambda target, extras: target.__dict__.update(extras[1]),
+        **SHARING_OPS,
     }
     shared = reader.load(reader.ranks[0]["shared"], ops)
     own = reader.load(reader.ranks[0]["own"], ops)[0]

@@ -18,6 +18,7 @@ from algoray.compat.code.import_resolver import absolute
 from algoray.compat.code.project import Project
 from algoray.compat.code.source_scan import Import
 from algoray.compat.official_names import Alias, official_names, take_modules
+from algoray.runner.checkpoint.own_state import note_import
 from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE, is_own
 
 # Checkpoints name classes by their module, so these may not depend on where the files lie.
@@ -145,6 +146,7 @@ class Importer:
             vars(module)["__builtins__"] = self._builtins
             module.__package__ = (module.__package__ or "").removesuffix(".__init__")
             exec(self._project.compiled(Path(file)), vars(module))
+            note_import(module)
 
     def get_resource_reader(self, name: str) -> Any:
         """Let `importlib.resources` find the files beside a module."""

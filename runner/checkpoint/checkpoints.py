@@ -23,7 +23,7 @@ from algoray.runner.system.peers import Peers
 from algoray.runner.system.storage import Store, join
 from algoray.runner.trainer import State
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 CONTENTS = "contents.json"
 # Inside a trial's last checkpoint: the weights after `prepare_for_eval`, if it holds others.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.checkpoint.blobs import read_blob
-from algoray.runner.checkpoint.snapshot import is_users
+from algoray.runner.checkpoint.snapshot import array_ops, is_own
 
 
 class SavedObject:
@@ -59,12 +59,19 @@ class PlainReader:
             "new": object.__new__,
             "set_attributes": lambda record, attributes: record.__dict__.update(attributes),
             "set_cells": lambda function, cells: setattr(function, "closure", cells),
-            "numpy": self.array,
-            **framework_ops,
+            "function": lambda *_: _stand_in("function")(),
+            "set_each": lambda function, attributes: None,
+            **array_ops(self.array, framework_ops),
         }
+        # Objects that the user's code also holds by a name of its own.
+        copies: dict[str, Any] = {}
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Any:
+            def persistent_load(self, name: str | tuple[str, Any]) -> Any:
+                if isinstance(name, tuple):
+                    if name[1] is not None:
+                        copies[name[0]] = name[1]
+                    return copies.get(name[0], _stand_in("object")())
                 return ops[name[3:]] if name.startswith("op:") else _stand_in(name)()
 
             def find_class(self, module: str, name: str) -> Any:
@@ -78,7 +85,7 @@ class PlainReader:
                 if module.startswith("jax") and re.search("sharding|mesh", name, re.IGNORECASE):
                     return _stand_in(name)  # It would need the trial's devices.
                 try:
-                    return _stand_in(name) if is_users(module) else super().find_class(module, name)
+                    return _stand_in(name) if is_own(module) else super().find_class(module, name)
                 except (ImportError, AttributeError):
                     return _stand_in(name)
 

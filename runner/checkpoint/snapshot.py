@@ -9,12 +9,13 @@ later are pickled as usual. Arrays go to the framework's `Codec`.
 import contextlib
 import functools
 import hashlib
+import importlib
 import io
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +23,14 @@ import cloudpickle
 import numpy as np
 
 from algoray.runner.checkpoint.blobs import Fetch
+from algoray.runner.checkpoint.sharing import (
+    Region,
+    Span,
+    View,
+    array_view,
+    span_of_array,
+    views_among,
+)
 from algoray.runner.errors import TrialError, UsageError
 
 # Submissions are loaded below this name; see `compat/code/importing.py`.
@@ -29,6 +38,7 @@ SUBMISSION_PACKAGE = "algoray_submission"
 # A workload of the user's own is loaded below this name and a hash.
 WORKLOAD_PACKAGE = "algoray_workload_"
 PROTOCOL = 5
+_COPIED = (dict, list, set, np.ndarray)
 
 
 class Op:
@@ -55,6 +65,15 @@ class Codec(Protocol):
 
     def reduce(self, value: Any, writer: "Writer") -> Any:
         """Return pickle's recipe for an object of the framework, or None for any other."""
+
+    def homes_in(self, name: str, value: Any) -> Mapping[str, Any]:
+        """Return `homes` for a tensor that can change in place, and nothing for any other."""
+
+    def fingerprint(self, value: Any) -> Any:
+        """Return a plain value that changes with such a tensor."""
+
+    def span_of(self, value: Any) -> Span | None:
+        """Return where an object of the framework lies, if it is memory on the host."""
 
     def ops(self, reader: "Reader") -> Mapping[str, Callable[..., Any]]: ...
 
@@ -84,7 +103,7 @@ def is_own(module: str | None) -> bool:
     return (module or "").startswith((SUBMISSION_PACKAGE, WORKLOAD_PACKAGE))
 
 
-def _importable(value: Any) -> bool:
+def is_importable(value: Any) -> bool:
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for part in str(getattr(value, "__qualname__", "?")).split("."):
         found = getattr(found, part, None)
@@ -104,12 +123,12 @@ def _is_record(value: Any) -> bool:
     )
 
 
-def _is_opaque(value: Any) -> bool:
+def is_opaque(value: Any) -> bool:
     """Say whether the object holds code or a resource rather than values."""
     if isinstance(value, types.MethodType | types.ModuleType | functools.partial):
         return False
     if callable(value):
-        return not _importable(value)
+        return not is_importable(value)
     try:
         value.__reduce_ex__(PROTOCOL)
     except Exception:
@@ -117,7 +136,7 @@ def _is_opaque(value: Any) -> bool:
     return False
 
 
-def _reference(value: Any) -> Callable[[], Any]:
+def weakly(value: Any) -> Callable[[], Any]:
     try:
         # Weakly, or state that the submission has replaced would stay in memory.
         return weakref.ref(value)
@@ -133,21 +152,25 @@ class Origin:
         self._objects: list[Callable[[], Any]] = []
         # A digest of the fresh state without its arrays' values.
         self.outline = ""
-        # Whether it holds a generator or the like, whose position cannot be stored.
-        self.has_iterator = False
+        # What it holds that checkpoints before version 3 lost without a note, if anything.
+        self.once_lost: str | None = None
         # The objects that come back as new, whatever has happened inside them.
         self.opaque: list[Callable[[], Any]] = []
+        # Those of the user's objects; one that is defined in a function is found nowhere else.
+        self.classes: dict[type, None] = {}
 
     @classmethod
     def survey(cls, state: Any, codec: Codec, fixtures: Mapping[str, Any]) -> "Origin":
         origin = cls()
         writer = Writer(origin, codec, fixtures, codec.homes(state), None)
         origin.outline = hashlib.sha256(writer.dumps(codec.contents(state)[0])).hexdigest()
+        if views_among(writer.spans.values()):
+            origin.once_lost = "NumPy arrays that share memory"
         return origin
 
     def add(self, value: Any) -> None:
         self._numbers[id(value)] = len(self._objects)
-        self._objects.append(_reference(value))
+        self._objects.append(weakly(value))
 
     def number(self, value: Any) -> int | None:
         number = self._numbers.get(id(value))
@@ -167,7 +190,10 @@ class Writer:
         fixtures: Mapping[str, Any],
         homes: Mapping[str, Any],
         add_blob: Callable[[Fetch], str] | None,
+        name_of: Callable[[Any], str | None] = lambda value: None,
+        views: Mapping[int, View] = {},
     ) -> None:
+        """`name_of` names the user's objects beside the state, and `views` what shares memory."""
         self._origin = origin
         self._codec = codec
         self._named = fixtures, homes  # Keeps the ids below in use.
@@ -178,9 +204,9 @@ class Writer:
         # The numbers of the fresh objects that are referred to, and of those that are refilled.
         self.used: set[int] = set()
         self.refilled: set[int] = set()
-        # Whether NumPy arrays share memory, which they will not once they are read back.
-        self.has_views = False
-        self._by_base: dict[int, list[np.ndarray]] = {}
+        self._name_of, self.views = name_of, views
+        # The memory on the host that has been met, by its owners' ids.
+        self.spans: dict[int, Span] = {}
 
     def blob(self, fetch: Fetch) -> str:
         return self._add_blob(fetch) if self._add_blob else ""
@@ -195,21 +221,34 @@ class Writer:
                 self.used.add(place)
         return None if place is None else (place, type(value).__name__)
 
-    def dumps(self, value: Any) -> bytes:
-        writer = self
+    def dumps(self, value: Any, *more: Any) -> bytes:
+        """Return a pickle of the value, and after it those of `more`, which may refer into it."""
+        writer, stream = self, io.BytesIO()
+        # A reader without the user's code finds the first value whole, through these copies.
+        copied: set[str] | None = set()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: Any) -> Any:
                 if isinstance(value, Op):
                     return f"op:{value.name}"
-                return writer._fixtures.get(id(value))
+                if (fixture := writer._fixtures.get(id(value))) or not (
+                    name := writer._name_of(value)
+                ):
+                    return fixture
+                if copied is None or name in copied or type(value) not in _COPIED:
+                    return name, None
+                copied.add(name)
+                return name, value.copy()
 
             def reducer_override(self, value: Any) -> Any:
                 return writer._reduce(value) or super().reducer_override(value)
 
-        stream = io.BytesIO()
+        pickler = Pickler(stream, PROTOCOL)
         try:
-            Pickler(stream, PROTOCOL).dump(value)
+            pickler.dump(value)
+            copied = None
+            for further in more:
+                pickler.dump(further)
         except (TypeError, AttributeError, pickle.PicklingError, RecursionError) as error:
             raise TrialError(
                 f"The optimizer state cannot be checkpointed: {error}. Create that object in "
@@ -219,34 +258,47 @@ class Writer:
         return stream.getvalue()
 
     def _reduce(self, value: Any) -> Any:
+        if span := self._codec.span_of(value):
+            self.spans[id(value)] = span
         if recipe := self._codec.reduce(value, self):
             return recipe
+        if isinstance(value, Region):
+            size = value.end - value.start
+            return Op("numpy"), (self.blob(value.as_bytes), np.dtype(np.uint8), (size,))
         if type(value) is np.ndarray and not value.dtype.hasobject:
-            if value.flags.writeable:
-                base = value if value.base is None else value.base
-                alike = self._by_base.setdefault(id(base), [])
-                others = (other for other in alike[-100:] if other is not value)
-                self.has_views |= any(np.may_share_memory(value, other) for other in others)
-                alike.append(value)
-            return Op("numpy"), (self.blob(lambda: value), value.dtype, value.shape)
+            return self._reduce_array(value)
         if _is_record(value):
             return self._reduce_record(value)
         if isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__")):
-            if _importable(value) or not (home := self.home(value)):
+            if is_importable(value):
                 return None
-            self._refills(home)
-            if self.surveying:
-                self._origin.opaque.append(functools.partial(_beside_closure, weakref.ref(value)))
-            return Op("fresh"), (home,), closure_of(value), None, None, Op("set_cells")
+            if home := self.home(value):
+                self._refills(home)
+                if self.surveying:
+                    self._origin.opaque.append(weakly(value))
+                return Op("fresh"), (home,), closure_of(value), None, None, Op("set_cells")
         known = self._origin.number(value) is not None
-        if known or (self.surveying and _is_opaque(value)):
-            self._origin.has_iterator |= isinstance(value, Iterator)
+        if known or (self.surveying and is_opaque(value)):
+            if isinstance(value, types.GeneratorType):
+                self._origin.once_lost = "a generator"
             if not known:
-                self._origin.opaque.append(_reference(value))
+                self._origin.opaque.append(weakly(value))
             return Op("fresh"), (self.home(value),)
+        if isinstance(value, types.FunctionType | types.CellType):
+            return _reduce_late_closure(value)
         if isinstance(value, weakref.ref):
             return weakref.ref, (value(),)
         return None
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        self.spans[id(array)] = span_of_array(array)
+        if view := self.views.get(id(array)):
+            form = array.dtype, array.shape, array.strides, array.flags.writeable
+            return Op("view"), (view.base, view.offset, *form)
+        if array.flags.f_contiguous and not array.flags.c_contiguous and not self.surveying:
+            # Products of matrices round differently in another order.
+            return Op("transposed"), (self.blob(lambda: array.T), array.dtype, array.shape[::-1])
+        return Op("numpy"), (self.blob(lambda: array), array.dtype, array.shape)
 
     def _refills(self, home: tuple[str | int, str]) -> None:
         if isinstance(home[0], int):
@@ -254,6 +306,8 @@ class Writer:
 
     def _reduce_record(self, value: Any) -> Any:
         attributes = dict(vars(value))
+        if self.surveying and is_users(type(value).__module__):
+            self._origin.classes[type(value)] = None
         if home := self.home(value):
             self._refills(home)
             return Op("fresh"), (home,), attributes, None, None, Op("set_attributes")
@@ -271,12 +325,51 @@ def closure_of(function: types.FunctionType) -> dict[int, Any]:
     return cells
 
 
-def _beside_closure(reference: Callable[[], Any]) -> Any:
-    """Return a function's attributes and defaults, which are made anew at a resume."""
-    if (function := reference()) is None:
+def _reduce_late_closure(value: types.FunctionType | types.CellType) -> Any:
+    """Keep a function that a step has made in its module, and its variables shared with others.
+
+    cloudpickle would give it copies of both.
+    """
+    if isinstance(value, types.CellType):
+        try:
+            return Op("cell"), (), (value.cell_contents,), None, None, Op("set_cell")
+        except ValueError:
+            return Op("cell"), ()
+    if "_torchdynamo_orig_callable" in vars(value) and not is_importable(value):
+        raise TypeError(f"{value.__name__} was compiled in a step")
+    module = value.__globals__.get("__name__")
+    if not is_own(module) or is_importable(value):
         return None
-    held = vars(function), function.__defaults__, function.__kwdefaults__
-    return types.SimpleNamespace(__name__=function.__name__, held=held)
+    names = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__")
+    attributes = {name: getattr(value, name) for name in names} | vars(value)
+    made = value.__code__, module, value.__closure__
+    return Op("function"), made, attributes, None, None, Op("set_each")
+
+
+def _function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def _set_each(owner: Any, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def array_ops(array: Callable[..., Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the steps that restore NumPy arrays and cells; `others` are the framework's."""
+
+    def view(base: Any, *form: Any) -> np.ndarray:
+        memory = base if isinstance(base, np.ndarray) else others["host_bytes"](base)
+        return array_view(memory, *form)
+
+    return {
+        "numpy": array,
+        "transposed": lambda *stored: array(*stored).T,
+        "view": view,
+        "cell": types.CellType,
+        "set_cell": lambda cell, held: setattr(cell, "cell_contents", held[0]),
+        **others,
+    }
 
 
 def _set_cells(function: Any, cells: Mapping[int, Any]) -> None:
@@ -320,9 +413,10 @@ class Reader:
         blob: Callable[[str], Any],
         used: Collection[int] | None,
         refilled: Collection[int],
+        find: Callable[[str], Any],
     ) -> None:
         """Hold on to no more of the fresh state than is `used`, so that it can be freed."""
-        self.blob = blob
+        self.blob, self._find = blob, find
         numbered = dict(enumerate(origin.objects()))
         kept = numbered if used is None else {number: numbered.get(number) for number in used}
         self._places: dict[Any, Any] = {**kept, **homes}
@@ -333,8 +427,9 @@ class Reader:
             "new": object.__new__,
             "set_attributes": _set_attributes,
             "set_cells": _set_cells,
-            "numpy": self.array,
-            **codec.ops(self),
+            "function": _function,
+            "set_each": _set_each,
+            **array_ops(self.array, codec.ops(self)),
         }
         self._named = {**fixtures, **{f"op:{name}": op for name, op in ops.items()}}
 
@@ -350,11 +445,15 @@ class Reader:
             )
         return found
 
-    def loads(self, pickled: bytes) -> Any:
-        named = self._named
+    def loads(self, pickled: bytes) -> list[Any]:
+        """Return the values that `Writer.dumps` was given."""
+        named, find, stream = self._named, self._find, io.BytesIO(pickled)
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Any:
-                return named[name]
+            def persistent_load(self, name: str | tuple[str, Any]) -> Any:
+                return named[name] if isinstance(name, str) else find(name[0])
 
-        return Unpickler(io.BytesIO(pickled)).load()
+        unpickler, values = Unpickler(stream), []
+        while stream.tell() < len(pickled):
+            values.append(unpickler.load())
+        return values

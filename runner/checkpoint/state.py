@@ -2,7 +2,7 @@
 
 import gc
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from algoray.runner.checkpoint.blobs import BlobWriter, read_blob
-from algoray.runner.checkpoint.snapshot import Codec, Origin, Reader, Writer
-from algoray.runner.checkpoint.unsaved import Unsaved
+from algoray.runner.checkpoint.blobs import BlobWriter, Fetch, read_blob
+from algoray.runner.checkpoint.holders import PLAIN
+from algoray.runner.checkpoint.own_state import Change, Changes, OwnState
+from algoray.runner.checkpoint.sharing import Span, View, span_of_array, views_among
+from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE, Codec, Origin, Reader, Writer
 from algoray.runner.errors import UsageError
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 
 SHARDED = "sharded"
+Views = Mapping[int, View]
 
 
 class StateFiles:
@@ -31,65 +34,87 @@ class StateFiles:
         peers: Peers,
         warn: Callable[[str], None],
         built_with: Collection[str] = (),
+        packages: Collection[str] = (SUBMISSION_PACKAGE,),
     ) -> None:
         """`fixtures` are the runner's own objects, to which a state may refer.
 
-        `built_with` names the attributes that the workload had before the submission saw it.
+        `built_with` names the attributes that the workload had before the submission saw it, and
+        `packages` hold the user's code.
         """
         self._codec, self._fixtures, self._peers, self._warn = codec, fixtures, peers, warn
         surveyor = codec()
         surveyor.note_fresh(fresh)
         fixtures = {**fixtures, **surveyor.fixtures(fresh)}
-        self._origin = origin = Origin.survey(fresh, surveyor, fixtures)
-        named = {id(value) for value in (*fixtures.values(), *surveyor.homes(fresh).values())}
-        opaque = {id(reference()) for reference in origin.opaque}
-
-        def is_saved(value: Any) -> bool:
-            return id(value) in named or (
-                id(value) not in opaque and origin.number(value) is not None
-            )
-
-        self._unsaved = Unsaved(fixtures["workload"], built_with, origin.opaque, is_saved)
-        if origin.has_iterator:
-            warn(
-                "The optimizer state holds a generator, which a resume or restart would begin "
-                "anew. Compute its values from global_step instead."
-            )
-
-    def _warn_of(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._warn(
-                f"No checkpoint holds {name}, which changes in training, so this trial cannot be "
-                "resumed. Keep it in optimizer_state, or make it in init_optimizer_state."
-            )
+        self._origin = Origin.survey(fresh, surveyor, fixtures)
+        named = (*fixtures.values(), *surveyor.homes(fresh).values())
+        workload = fixtures["workload"]
+        self._own = OwnState(packages, self._origin, codec(), named, workload, built_with)
 
     def write(self, checkpoint: Path, state: State) -> dict[str, Any]:
         """Write this rank's arrays, and return what the checkpoint's contents must say of all."""
-        codec = self._codec()
-        shared, own = codec.contents(state)
-        fixtures = {**self._fixtures, **codec.fixtures(state)}
-        generators = random.getstate(), np.random.get_state()
+        found = self._own.changes(partial(self._can_store, state))
         with closing(BlobWriter(checkpoint, self._peers)) as blobs:
-            writer = Writer(self._origin, codec, fixtures, codec.homes(state), blobs.add)
-            parts = [writer.dumps(shared), writer.dumps((own, generators))]
-            digests = [blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts]
+            codec, writer, parts = self._pickled(state, found, blobs.add, {})
+            if views := views_among(self._spans(state, writer)):
+                # That is rare, and shows only now. The arrays are stored by content, so once.
+                codec, writer, parts = self._pickled(state, found, blobs.add, views)
+            shared, own = (blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts)
             index = blobs.finish()
         codec.save_sharded(checkpoint / SHARDED)
-        if writer.has_views:
-            self._warn(
-                "NumPy arrays in the optimizer state share memory, and after a resume or restart "
-                "they no longer would. Keep only the whole array, and slice it in each step."
-            )
         mine: dict[str, Any] = {
-            **dict(zip(("shared", "own"), digests, strict=True)),
+            "shared": shared,
+            "own": own,
             "outline": self._origin.outline,
             "used": sorted(writer.used),
             "refilled": sorted(writer.refilled),
-            "unsaved": [*self._unsaved.changed(), *codec.unsaved(state)],
+            "late_modules": list(self._own.late_modules),
+            "unsaved": [*found.lost, *codec.unsaved(state)],
         }
         ranks = self._peers.gather(mine)
-        self._warn_of(name for rank in ranks for name in rank["unsaved"])
+        for name in (name for rank in ranks for name in rank["unsaved"]):
+            self._warn(
+                f"No checkpoint can hold {name}, so this trial cannot be resumed, and starts again "
+                "if it loses a worker. Keep plain values in optimizer_state instead."
+            )
         return {"ranks": ranks, "index": index}
+
+    def _homes(self, codec: Codec, state: State) -> dict[str, Any]:
+        return {**self._own.homes(), **codec.homes(state)}
+
+    def _writer(
+        self, codec: Codec, state: State, add_blob: Callable[[Fetch], str], views: Views
+    ) -> Writer:
+        fixtures, homes = {**self._fixtures, **codec.fixtures(state)}, self._homes(codec, state)
+        return Writer(self._origin, codec, fixtures, homes, add_blob, self._own.name_of, views)
+
+    def _pickled(
+        self, state: State, found: Changes, add_blob: Callable[[Fetch], str], views: Views
+    ) -> tuple[Codec, Writer, list[bytes]]:
+        codec = self._codec()
+        writer = self._writer(codec, state, add_blob, views)
+        shared, own = codec.contents(state)
+        beside = [tuple(change) for change in found.changes], found.in_place
+        generators = random.getstate(), np.random.get_state()
+        return codec, writer, [writer.dumps(shared, beside), writer.dumps((own, generators))]
+
+    def _can_store(self, state: State, value: Any) -> bool:
+        if all(isinstance(part, PLAIN) for part in value):
+            return True
+        try:
+            self._writer(self._codec(), state, lambda fetch: "", {}).dumps(None, value)
+        except Exception:
+            return False
+        return True
+
+    def _spans(self, state: State, writer: Writer) -> list[Span]:
+        """Return the memory that the pickles hold, and that which a resume finds in place."""
+        codec, spans = self._codec(), dict(writer.spans)
+        for home in self._homes(codec, state).values():
+            if span := codec.span_of(home):
+                spans[id(home)] = span._replace(has_home=True)
+        for array in self._own.arrays():
+            spans[id(array)] = span_of_array(array, has_home=True)
+        return list(spans.values())
 
     def read(
         self,
@@ -99,24 +124,34 @@ class StateFiles:
         release: Callable[[], State],
     ) -> State:
         """Return this rank's saved state, put into the fresh one that `release` gives."""
-        mine, codec, fresh = self._my_part(contents, devices), self._codec(), release()
+        mine = self._my_part(contents, devices)
+        if "late_modules" not in mine and self._origin.once_lost:
+            raise UsageError(
+                f"Cannot resume exactly: the optimizer state holds {self._origin.once_lost}, which "
+                "the release that wrote this checkpoint did not save. Start again with --overwrite."
+            )
+        self._own.import_again(mine.get("late_modules", ()))
+        codec, fresh = self._codec(), release()
         reader = Reader(
             self._origin,
             codec,
             {**self._fixtures, **codec.fixtures(fresh)},
-            codec.homes(fresh),
+            self._homes(codec, fresh),
             partial(read_blob, checkpoint, contents["index"]),
             mine.get("used"),
             mine.get("refilled", ()),
+            self._own.find,
         )
         fresh = codec.emptied(fresh)
         gc.collect()
         codec.load_sharded(checkpoint / SHARDED)
-        shared = reader.loads(reader.blob(mine["shared"]).tobytes())
-        own, (python_generator, numpy_generator) = reader.loads(reader.blob(mine["own"]).tobytes())
+        shared, *beside = reader.loads(reader.blob(mine["shared"]).tobytes())
+        ((own, generators),) = reader.loads(reader.blob(mine["own"]).tobytes())
+        for changes, _ in beside:
+            self._own.apply(Change(*change) for change in changes)
         state: State = codec.adopt(fresh, shared, own)
-        random.setstate(python_generator)
-        np.random.set_state(numpy_generator)
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
         return state
 
     def _my_part(self, contents: Mapping[str, Any], devices: int) -> Mapping[str, Any]:

@@ -2,10 +2,7 @@
 
 import json
 import os
-import re
-import sys
 import threading
-import types
 from pathlib import Path
 
 import jax
@@ -108,65 +105,6 @@ def test_what_is_kept_on_the_ddp_wrapper_survives(tmp_path):
     assert notes(path) == unbroken[1:]
 
 
-ELSEWHERE = """
-import itertools, types, jax, numpy as np, torch
-
-STEPS, HISTORY, COMPILED, CONSTANTS, OWN = 0, [], {}, {"rate": 0.1}, None
-NOISE, DRAWS = np.random.default_rng(0), torch.Generator()
-SPACE, RATES = types.SimpleNamespace(step=0), (1 / n for n in itertools.count(1))
-KEY, EMA = jax.random.key(0), torch.zeros(3)
-with torch.inference_mode():
-    TABLE = torch.ones(3)
-
-
-class Counter:
-    total = 0
-
-
-class Slotted:
-    __slots__ = ("calls",)
-
-    def __call__(self):
-        self.calls += 1
-
-
-def init_optimizer_state(workload, *_):
-    global OWN
-    OWN, slotted = Counter(), Slotted()
-    OWN.own = slotted.calls = 0
-    return {"own": OWN, "slotted": slotted}
-
-
-@before("update_params")
-def _(workload, optimizer_state, current_param_container, global_step, **_):
-    global STEPS, KEY
-    KEY = jax.random.fold_in(KEY, 1)
-    STEPS += 1
-    EMA.data.add_(1)
-    Counter.total += 1
-    OWN.own += 1
-    SPACE.step += next(RATES)
-    torch.rand(1, generator=DRAWS)
-    HISTORY.append(NOISE.random())
-    COMPILED[global_step] = lambda: None
-    workload.average = global_step
-    optimizer_state["slotted"]()
-    if hasattr(current_param_container, "register_forward_hook"):
-        current_param_container.register_forward_hook(lambda *_: None)
-"""
-
-
-@pytest.mark.parametrize("framework", ["jax", "pytorch"])
-def test_state_that_is_kept_elsewhere_is_named(framework, tmp_path):
-    path = submission(tmp_path, "idle", ELSEWHERE)
-    result = algoray.run("digits", framework, path, out=tmp_path, in_process=True, **steps(2))
-    named = {warning.split()[3].rstrip(",") for warning in result.warnings}
-    in_the_module = {"STEPS", "HISTORY", "NOISE", "DRAWS", "KEY", "SPACE", "RATES", "Counter"}
-    assert named == {*in_the_module, "EMA", "workload.average", "the"}
-    assert any("Slotted" in warning for warning in result.warnings)
-    assert any("the hook" in warning for warning in result.warnings) == (framework == "pytorch")
-
-
 def test_a_resume_never_holds_the_fresh_state_and_the_saved_one_together(tmp_path):
     added = """
     import weakref, jax.numpy as jnp
@@ -267,32 +205,3 @@ def test_gpu_settings_that_come_too_late_are_named(monkeypatch):
     assert "triton_gemm=false" in jax_startup.missed_settings(hardware, {})[0]
     assert not jax_startup.missed_settings(hardware, None)
     assert not jax_startup.missed_settings(hardware, jax_startup.gpu_environment(hardware))
-
-
-def test_state_inside_functions_and_shared_numpy_memory_is_named(tmp_path, monkeypatch):
-    library = "class Ticker:\n    n = 0\n    def __call__(self): self.n += 1\n"
-    library += (
-        "def make():\n    n = 0\n    def tock():\n        nonlocal n; n += 1\n    return tock"
-    )
-    installed = types.ModuleType("ticking")
-    exec(library, vars(installed))
-    monkeypatch.setitem(sys.modules, "ticking", installed)
-    added = """
-    import numpy as np, ticking
-
-    def init_optimizer_state(*_):
-        count, flat = 0, np.zeros(4)
-        def attribute(): attribute.n = getattr(attribute, "n", 0) + 1
-        def default(seen=[]): seen.append(1)
-        def saved(step=1):
-            nonlocal count
-            count += step
-        return [attribute, default, saved, ticking.Ticker(), ticking.make()], flat, flat[:2]
-
-    before("update_params")(lambda optimizer_state, **_: [call() for call in optimizer_state[0]])
-    """
-    path = submission(tmp_path, "idle", added)
-    result = algoray.run("digits", "pytorch", path, out=tmp_path, in_process=True, **steps(2))
-    named = re.findall(r"the inside of (\w+)", " ".join(result.warnings))
-    assert sorted(named) == ["Ticker", "attribute", "default", "tock"]
-    assert any("share memory" in warning for warning in result.warnings)

@@ -198,14 +198,6 @@ def test_a_batch_size_that_follows_the_workers_cannot_change_at_a_resume(tmp_pat
         train("digits", "pytorch", tmp_path, 1, resume=True, **options)
 
 
-def test_state_that_no_checkpoint_can_hold_gets_a_warning(tmp_path):
-    added = "def init_optimizer_state(*_): return {'rates': (1 / n for n in range(1, 9))}"
-    result = train(
-        "digits", "pytorch", tmp_path, submission=submission(tmp_path, "idle", added), **steps(1)
-    )
-    assert "holds a generator" in result.warnings[0]
-
-
 def test_two_commands_cannot_share_a_folder(tmp_path):
     trial = tmp_path / "nadamw/study_0/digits_pytorch/trial_1"
     with lock.locked(str(trial)), pytest.raises(UsageError, match="Another run is writing"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from algoray.runner.checkpoint.checkpoints import Checkpoints, Chosen, choose
+from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE
 from algoray.runner.checkpoint.state import StateFiles
 from algoray.runner.data import Source
 from algoray.runner.errors import UsageError
@@ -92,8 +93,10 @@ def restore(
     if point is not None:
         fixtures["point"] = point
 
+    packages = [SUBMISSION_PACKAGE, plan.origin.package] if plan.origin else [SUBMISSION_PACKAGE]
+
     def files_for(fresh: State) -> StateFiles:
-        return StateFiles(fresh, trainer.codec, fixtures, peers, context.warn, built_with)
+        return StateFiles(fresh, trainer.codec, fixtures, peers, context.warn, built_with, packages)
 
     checkpoints = Checkpoints(
         folder.store,

@@ -62,13 +62,13 @@ class Origin:
         return self.bundle.sha256 if self.bundle else self.file_sha256
 
     @property
-    def _package(self) -> str:
+    def package(self) -> str:
         return WORKLOAD_PACKAGE + self.file_sha256[:12]
 
     def _kept(self, bundle: "Bundle") -> "KeptCode":
         from algoray.compat.code.keeping import KeptCode
 
-        return KeptCode.of(bundle, self._package)
+        return KeptCode.of(bundle, self.package)
 
     def _checked(self, module: types.ModuleType) -> CustomWorkload:
         is_file = self.place.lower().endswith(".py")
@@ -93,7 +93,7 @@ class Origin:
         """Have the workload loaded anew for an attempt, whose project sees all that it uses."""
         from algoray.compat.code.importing import Importer
 
-        importer = Importer(project, self._package)
+        importer = Importer(project, self.package)
         with importer.installed(), importer.active():
             with users_code(f"Loading the workload {self.place}"):
                 definition = _running[self] = self._checked(importer.entry_module())

@@ -1,0 +1,320 @@
+"""A resume is exact wherever the user's code keeps its state, or it does not happen."""
+
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+
+import algoray
+from algoray.runner.errors import UsageError
+from tests.launch import Transcript, interrupted, steps, train
+from tests.submitting import KILL, fault, notes, submission, write
+
+# Each defines `step(state, model)`, which returns what a resume must repeat, and perhaps `init`.
+PREAMBLE = """
+import collections, functools, itertools, logging, random, types
+import numpy as np, torch
+
+def init(model):
+    return {}
+
+def init_optimizer_state(workload, model, *_):
+    return init(model)
+
+@before("update_params")
+def _(workload, optimizer_state, current_param_container, **_):
+    global WORKLOAD
+    WORKLOAD = workload
+    note(repr(step(optimizer_state, current_param_container)))
+"""
+KEPT = {
+    "globals": """
+        STEPS, HISTORY, SEEN, RECENT = 0, [], set(), collections.deque(maxlen=2)
+        ORDER, GONE, SPACE = {"a": 0, "b": 0, "c": 0}, 1, types.SimpleNamespace(n=0)
+        class Options(dict):
+            __getattr__ = dict.__getitem__
+        OPTIONS = Options(a=1)
+        def step(state, model):
+            global STEPS, LATE
+            OPTIONS["a"] += 1; OPTIONS.b = OPTIONS.a + vars(OPTIONS).get("b", 0)
+            STEPS += 1; SPACE.n += 2
+            HISTORY.append(STEPS), SEEN.add(STEPS), RECENT.append(STEPS)
+            first = next(iter(ORDER))
+            ORDER[first] = ORDER.pop(first)
+            LATE = globals().get("LATE", 0) + 1
+            WORKLOAD.total = getattr(WORKLOAD, "total", 0) + 1
+            WORKLOAD.step_hint += 1
+            gone = globals().pop("GONE", None)
+            return STEPS, HISTORY, SEEN, RECENT, ORDER, SPACE, LATE, gone, WORKLOAD.total, \\
+                WORKLOAD.step_hint, OPTIONS.a, OPTIONS.b
+        """,
+    "generators of numbers": """
+        MODERN, LEGACY, PLAIN = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+        DRAWS, draw = torch.Generator().manual_seed(0), PLAIN.random
+        COUNT, CYCLE = itertools.count(), iter(range(99))
+        def step(state, model):
+            drawn = torch.rand(1, generator=DRAWS).item()
+            return MODERN.random(), LEGACY.rand(), draw(), drawn, next(COUNT), next(CYCLE)
+        """,
+    "classes and functions": """
+        class Counter:
+            total, log = 0, []
+            @classmethod
+            def add(cls):
+                cls.total += 1
+                cls.log.append(cls.total)
+        class Slotted:
+            __slots__ = ("calls",)
+            def __call__(self):
+                self.calls = getattr(self, "calls", 0) + 1
+                return self.calls
+        def counted(function):
+            calls = 0
+            def wrapper():
+                nonlocal calls
+                calls += 1
+                return calls, function()
+            return wrapper
+        @counted
+        def remembers(seen=[]):
+            seen.append(1)
+            return len(seen)
+        @torch.no_grad()
+        def wrapped():
+            wrapped.calls = getattr(wrapped, "calls", 0) + 1
+            return wrapped.calls
+        def init(model):
+            class Local:
+                made = 0
+            def attribute():
+                attribute.n = getattr(attribute, "n", 0) + 1
+                return attribute.n
+            return [Slotted(), attribute, Local()]
+        def step(state, model):
+            Counter.add()
+            type(state[2]).made += 1
+            called = remembers(), wrapped(), state[0](), state[1]()
+            return Counter.total, Counter.log, called, state[2].made
+        """,
+    "tensors and optimizers in globals": """
+        EMA, OPTIMIZER, AVERAGE, TABLE = torch.zeros(3), None, None, np.zeros(3)
+        with torch.inference_mode():
+            CONSTANT = torch.ones(3)
+        def init(model):
+            global OPTIMIZER, AVERAGE
+            OPTIMIZER = torch.optim.Adam(model.parameters())
+            AVERAGE = torch.optim.swa_utils.AveragedModel(model)
+            return {}
+        def step(state, model):
+            EMA.data.add_(CONSTANT); TABLE[1] += 1
+            for weight in model.parameters():
+                weight.grad = weight.detach().sin()
+            OPTIMIZER.step(), AVERAGE.update_parameters(model)
+            return EMA, TABLE, [next(one.parameters()).sum().item() for one in (model, AVERAGE)]
+        """,
+    "one object under two names": """
+        STATS, UNTOUCHED = {"n": 0}, []
+        class Own:
+            n = 0
+        def init(model):
+            global OWN
+            OWN = Own()
+            return {"stats": STATS, "untouched": UNTOUCHED, "own": OWN}
+        def step(state, model):
+            STATS["n"] += 1; OWN.n += 1
+            if STATS["n"] > 2:
+                UNTOUCHED.append(1)
+            return state["stats"], state["untouched"], state["own"].n
+        """,
+    "closures made in a step": """
+        TOTAL = 0
+        def pair():
+            shared = 0
+            def add():
+                nonlocal shared
+                global TOTAL
+                shared += 1; TOTAL += 1
+            return add, lambda: shared
+        def step(state, model):
+            add, read = state.setdefault("pair", pair())
+            add()
+            return read(), TOTAL
+        """,
+    "a module that is imported in a step": """
+        def step(state, model):
+            import late
+            late.CALLS.append(1); late.TOTAL += 2
+            return late.CALLS, late.TOTAL
+        """,
+    "a library's callables": """
+        import ticking
+        def init(model):
+            return [ticking.Ticker(), ticking.make()]
+        def step(state, model):
+            return [call() for call in state]
+        """,
+    "shared memory": """
+        FLAT = np.zeros(6)
+        def init(model):
+            whole, weight, pool = np.zeros((2, 3)), next(model.parameters()), np.zeros(9)
+            return {
+                "whole": whole, "turned": whole.T, "back": whole[::-1, 1], "part": FLAT[2:],
+                "weight": weight.detach().numpy()[0], "tensor": torch.from_numpy(whole),
+                "left": pool[:5], "right": torch.from_numpy(pool[3:]),
+            }
+        def step(state, model):
+            for number, name in enumerate(["whole", "back", "part", "weight", "tensor", "left"]):
+                state[name] += number + 1
+            late = state.setdefault("late", torch.zeros(2))
+            state.setdefault("late view", late.numpy())[0] += 1
+            seen = {name: value.sum().item() for name, value in state.items()}
+            return seen, FLAT, next(model.parameters()).sum().item()
+        """,
+    "views of weights": """
+        @torch.no_grad()
+        def init(model):
+            global VIEWS
+            VIEWS = [weight.detach().numpy() for weight in model.parameters()]
+            return {"first": next(model.parameters()).view(-1)}
+        @torch.no_grad()
+        def step(state, model):
+            weight = next(model.parameters())
+            weight.mul_(0.9), state["first"].add_(1), state.setdefault("late", weight.t()).add_(2)
+            VIEWS[1] += 1
+            return [weight.sum().item() for weight in model.parameters()]
+        """,
+    "tools that are made again": """
+        import threading
+        LOG, COMPILED, UNUSED, LOCK = None, {}, (n for n in range(9)), None
+        EARLY = open(NOTES / "early.log", "a")
+        def step(state, model):
+            global LOG, LOCK
+            LOG, LOCK = LOG or open(NOTES / "late.log", "a"), LOCK or threading.Lock()
+            print("a step", file=LOG), print("a step", file=EARLY)
+            logging.getLogger("mine").debug("a step")
+            if "double" not in COMPILED:
+                COMPILED["double"] = torch.compile(lambda x: 2 * x, backend="eager")
+            return COMPILED["double"](torch.ones(1))
+        """,
+}
+LIBRARY = """
+class Ticker:
+    n = 0
+    def __call__(self):
+        self.n += 1
+        return self.n
+
+def make():
+    n = 0
+    def tock():
+        nonlocal n
+        n += 1
+        return n
+    return tock
+"""
+
+
+def written(folder, added):
+    write(folder, {"late.py": "CALLS, TOTAL = [], 0"})
+    return submission(folder, "idle", PREAMBLE + textwrap.dedent(added))
+
+
+def run(path, framework="pytorch", **options):
+    usual = {"in_process": True, "quiet": True, "seed": 0, "size": "tiny", **steps(6)}
+    often = {"eval_every_steps": 1, "checkpoint_every": 600, "keep_checkpoints": 9}
+    return algoray.run("digits", framework, path, out=path.parent, **usual | often | options)
+
+
+@pytest.mark.parametrize("way", KEPT)
+def test_state_is_restored_also_a_second_time(way, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ticking", library := types.ModuleType("ticking"))
+    exec(LIBRARY, vars(library))
+    path = written(tmp_path, KEPT[way])
+    result = run(path)
+    unbroken = notes(path)
+    for step in (2, 4):
+        interrupted(result, after_step=step)
+        assert not run(path, resume=True).warnings
+        assert notes(path) == unbroken[step:]
+    assert algoray.load_checkpoint(result.folder).step == 6
+
+
+def test_arrays_and_compiled_functions_in_the_globals_of_jax_code_are_restored(tmp_path):
+    added = """
+    import jax, optax
+    KEY, SLOTS, STEP = jax.random.key(0), {"total": jax.numpy.zeros(2)}, None
+    def step(state, params):
+        global KEY, STEP, RULE
+        if STEP is None:
+            STEP, RULE = jax.jit(lambda total, key: total + jax.random.normal(key)), optax.sgd(0.1)
+        KEY = jax.random.fold_in(KEY, 1)
+        SLOTS["total"] = STEP(SLOTS["total"], KEY)
+        return RULE.update(SLOTS, RULE.init(SLOTS))[0]["total"].tolist()
+    """
+    path = written(tmp_path, added)
+    interrupted(run(path, "jax"), after_step=2)
+    unbroken = notes(path)
+    assert not run(path, "jax", resume=True).warnings
+    assert notes(path) == unbroken[2:]
+
+
+def test_a_constant_is_not_stored_and_so_may_differ_at_a_resume(tmp_path, monkeypatch):
+    added = """
+    SETTINGS = {"node": os.environ["NODE"], "steps": 0, "table": np.random.rand(100_000)}
+    def init(model):
+        return {"seen": SEEN}
+    SEEN = []
+    def step(state, model):
+        SETTINGS["steps"] += 1
+        SEEN.append(1)
+        return SETTINGS["node"], SETTINGS["steps"]
+    """
+    path = written(tmp_path, added)
+    monkeypatch.setenv("NODE", "first")
+    interrupted(result := run(path), after_step=5)
+    assert Path(result.folder, "checkpoint_5/arrays_0.bin").stat().st_size < 200_000
+    assert algoray.load_checkpoint(result.folder).optimizer_state == {"seen": [1] * 5}
+    monkeypatch.setenv("NODE", "second")
+    run(path, resume=True)
+    assert notes(path)[-1] == "('second', 6)"
+
+
+LOST = {
+    "the position of RATES in mine.py": """
+        RATES = (1 / n for n in itertools.count(1))
+        def step(state, model): return next(RATES)
+        """,
+    r"the position of .*genexpr.* in optimizer_state": """
+        def init(model): return {"rates": (1 / n for n in itertools.count(1))}
+        def step(state, model): return next(state["rates"])
+        """,
+    r"step\.rates in mine.py": """
+        def step(state, model):
+            return next(vars(step).setdefault("rates", (1 / n for n in itertools.count(1))))
+        """,
+    "the hook": """
+        def step(state, model): model.register_forward_hook(lambda *_: None)
+        """,
+}
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_a_resume_names_the_state_that_is_lost_and_refuses(name, tmp_path):
+    path = written(tmp_path, LOST[name])
+    result = run(path, max_steps=2)
+    assert "cannot be resumed" in result.warnings[0]
+    with pytest.raises(UsageError, match=f"no checkpoint holds {name}"):
+        run(path, resume=True)
+    assert run(path, resume=True, max_steps=2) == result
+
+
+def test_a_trial_that_loses_a_worker_and_state_starts_again_from_step_0(tmp_path):
+    added = textwrap.dedent(next(iter(LOST.values()))) + fault(KILL, at_step=3)
+    path, view = written(tmp_path, added), Transcript()
+    options = {"submission": path, "eval_every_steps": 2, "max_restarts": 1, **steps(4)}
+    result = train("digits", "pytorch", tmp_path, 1, view, **options)
+    assert notes(path) == [repr(1 / n) for n in (1, 2, 3, 1, 2, 3, 4)]
+    assert result.preemption_count == 1
+    assert any("RATES" in text and "from step 0" in text for text in view.said)
