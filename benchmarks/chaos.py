@@ -12,6 +12,7 @@ import json
 import math
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from chaos_state import stateful_code
 from local_gcs import LocalGcs
 from local_s3 import LocalS3
 
@@ -45,7 +47,10 @@ EDIT = (
 # Each fault, and how often it comes compared with the others. Ray's processes go by a word in
 # their command line.
 RAY_FAULTS = {"RayTrainWorker": 6, "TrainController": 1, "MemoryMailbox": 1, "raylet/raylet": 1}
-FAULTS = {"driver": 2, "SIGTERM to all": 2, "deleted trial": 1, "code edit": 1}
+SIGNALS = {f"{name} to all": signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGUSR2")}
+FAULTS = {"driver": 2, **dict.fromkeys(SIGNALS, 1), "deleted trial": 1, "code edit": 1}
+# The content of the submission's data file, before and after an edit.
+SIZES = "1e-4", "1e-3"
 SERVERS = {"s3": LocalS3, "gs": LocalGcs}
 TRIALS = [f"study_{study}/digits_%s/trial_{trial}" for study in (0, 1) for trial in (1, 2)]
 
@@ -74,6 +79,10 @@ class Sweep:
         )
         return self.driver
 
+    def write(self, edited: bool) -> None:
+        self._file.write_text(self._code + EDIT if edited else self._code)
+        self._file.with_name("size.txt").write_text(SIZES[edited])
+
     def _edited(self) -> bool:
         return self._file.read_text() != self._code
 
@@ -97,16 +106,16 @@ class Sweep:
         elif fault == "code edit":
             if not self._having("config.json"):
                 return False
-            self._file.write_text(self._code + EDIT)
-        elif fault in ("SIGTERM to all", "deleted trial"):
+            self.write(edited=True)
+        elif fault in (*SIGNALS, "deleted trial"):
             if fault == "deleted trial" and not self._having("config.json"):
                 return False
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    process.terminate()
+                    process.send_signal(SIGNALS.get(fault, signal.SIGTERM))
             self.driver.wait()
             if fault == "deleted trial":
-                self._file.write_text(self._code)  # The trial may hold the only stored copy.
+                self.write(edited=False)  # The trial may hold the only stored copy.
                 with storage.opened(rng.choice(self._having("config.json"))) as store:
                     store.remove("")
         elif (
@@ -141,9 +150,14 @@ def disturb(
         | ({} if options.in_process else RAY_FAULTS)
         | ({"storage outage": 2} if server else {})
     )
+    if options.lost_state:
+        weights = {"RayTrainWorker": 1}  # After any other fault, the next command would refuse.
+    # Each kind comes once before any comes again.
+    each_once = rng.sample(list(weights), len(weights))
     driver = sweep.start()
     while struck.total() < options.faults:
         (fault,) = rng.choices(list(weights), list(weights.values()))
+        fault = each_once.pop() if each_once else fault
         # Starting up takes most of the time, and is the less interesting part to disturb.
         in_training, delay_s, since = rng.random() < 0.7, rng.uniform(0, options.gap), time.time()
         due = math.inf
@@ -173,6 +187,7 @@ def main() -> None:
         "--bucket", choices=SERVERS, help="results on minio, or on Google's emulator"
     )
     parser.add_argument("--in-process", action="store_true", help="without Ray, and its faults")
+    parser.add_argument("--lost-state", action="store_true", help="which restarts from step 0")
     parser.add_argument("--log", default="/dev/null", help="a file for what the sweep prints")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -187,10 +202,12 @@ def main() -> None:
         }
         (project := folder / "project").mkdir()
         file, _ = write_starter(project / "mine", options.framework)
-        file.write_text(file.read_text() + SLOWING)
+        stateful = stateful_code(options.framework, options.lost_state)
+        file.write_text(file.read_text() + SLOWING + stateful)
         alone = argparse.Namespace(**vars(options) | {"in_process": True})
         calm = Sweep(project, str(folder / "calm"), alone, log)
         chaos = Sweep(project, server.uri if server else str(folder / "chaos"), options, log)
+        calm.write(edited=False)
         if calm.start().wait():
             sys.exit("The undisturbed sweep failed.")
         slow.touch()

@@ -75,6 +75,7 @@ def test_overhead_compares_both_frameworks_on_one_worker_and_two():
     "flags",
     [
         "--framework pytorch --faults 8 --seed 0",
+        "--framework pytorch --faults 2 --seed 6 --lost-state",
         "--framework jax --faults 6 --seed 1 --bucket s3",
         "--framework pytorch --faults 32 --seed 2 --in-process",
         "--framework jax --faults 32 --seed 3 --in-process",

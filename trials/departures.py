@@ -56,11 +56,15 @@ def of_plan(plan: Plan) -> Iterator[str]:
     yield from plan.departures
 
 
-def with_workload_code(plan: Plan, found: Sequence[str]) -> list[str]:
-    """Return the departures with the hash of all that the user's workload has used so far."""
+def with_workload_code(plan: Plan, found: list[str]) -> list[str]:
+    """Add the hash of what a user's workload has used to make its data and model.
+
+    It is a condition of the trial, so the first attempt's holds.
+    """
     kind = "workload: your own"
-    others = [text for text in found if not text.startswith(kind)]
-    return [*others, f"{kind}, with the code {plan.origin.sha256[:12]}"] if plan.origin else others
+    if plan.origin is None or any(text.startswith(kind) for text in found):
+        return found
+    return [*found, f"{kind}, with the code {plan.origin.sha256[:12]}"]
 
 
 def of_hardware(plan: Plan, hardware: Hardware, names: Sequence[str], nodes: int) -> Iterator[str]:

@@ -10,7 +10,7 @@ def cannot_shard(plan: Plan) -> UsageError:
     shard = plan.config.shard
     return UsageError(
         f"{plan.submission.name} does not support --shard {shard}: a submission opts in by listing "
-        f"{shard!r} in SHARD_MODES and using algoray.sharding (docs/submissions.md), without pmap. "
+        f"{shard!r} in SHARD_MODES and using algoray.sharding (docs/frameworks.md), without pmap. "
         "Use --shard none."
     )
 

@@ -191,8 +191,8 @@ class OwnState:
         is_function = kind is types.FunctionType
         home = value.__globals__.get("__name__") if is_function else kind.__module__
         package = str(home).partition(".")[0]
-        if package == "algoray":
-            return None
+        if package == "algoray" and not hasattr(kind, "state_dict"):
+            return None  # Of our own objects, only a copy of the model is the user's state.
         is_foreign = package in _FRAMEWORKS or package in sys.stdlib_module_names
         # A library's callable counts where the state holds it, as a schedule or a rule.
         looks_inside = is_own(home) or package not in sys.modules

@@ -12,7 +12,7 @@ from algoray.runner.evaluation import Evaluator
 from algoray.runner.loop import Loop, diverged
 from algoray.runner.progress import Progress, Row
 from algoray.runner.trainer import State, Trainer
-from algoray.trials import outcome
+from algoray.trials import departures, outcome
 from algoray.trials.folder.names import TRACES
 from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.messages import Start
@@ -51,7 +51,9 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         progress = training.progress
         stack.callback(training.wait)
         hardware = reports.note_hardware(plan, context, source, components, progress)
-        code.take_stock(progress)
+        code.take_stock()
+        plan = code.as_run()
+        progress.departures = departures.with_workload_code(plan, progress.departures)
         conditions = reports.conditions_of(
             plan, context, folder, source, components, training, hardware
         )
@@ -172,7 +174,7 @@ class _AtHalts:
             self.recorder.flush()
         # Besides, the others must write only once old records have gone.
         stopping = any(context.peers.gather(context.control.suspend))
-        self.code.save(training.progress)
+        self.code.save()
         self.folder.sync()
         training.progress.held_s = time.monotonic() - self.held_since
         training.save(then=self.status.note_checkpoint)

@@ -15,10 +15,8 @@ from algoray.compat.code.outputs import Outputs
 from algoray.compat.code.project import Project, runs_in_place
 from algoray.runner.errors import AlgorayError
 from algoray.runner.options.config import cache_home
-from algoray.runner.progress import Progress
 from algoray.runner.system import storage
 from algoray.runner.system.files import writing
-from algoray.trials import departures
 from algoray.trials.folder.code_copy import CodeCopy
 from algoray.trials.folder.names import OUTPUTS
 from algoray.trials.folder.trial_folder import TrialFolder
@@ -87,19 +85,18 @@ class UserCode:
         """Return the plan with all that the code had used when stock was last taken."""
         return self._plan.with_bundles(self._bundles)
 
-    def take_stock(self, progress: Progress) -> None:
-        """Learn what the code has used on any rank, which tells a workload from its namesakes."""
+    def take_stock(self) -> None:
+        """Learn what the code has used on any rank."""
         peers = self._context.peers
         for role, project in self._projects.items():
             bundle = self._bundles[role]
             used = functools.reduce(operator.or_, peers.gather(project.take_news()), bundle.used)
             if used != bundle.used:
                 self._bundles[role] = replace(bundle, used=used)
-        progress.departures = departures.with_workload_code(self.as_run(), progress.departures)
 
-    def save(self, progress: Progress) -> None:
+    def save(self) -> None:
         """Bring the trial's folder up to date; call this off the clock."""
-        self.take_stock(progress)
+        self.take_stock()
         for role, bundle in self._bundles.items():
             if self._context.peers.leads and bundle is not self._saved.get(role):
                 CodeCopy(self._folder.store, role).save(bundle)
