@@ -175,6 +175,7 @@ class _Supervisor:
         """Find the clock's scale in a job of its own, since the trial is owed fresh processes."""
         if self.plan.config.time_scale != "auto":
             return
+        self.say("Timing the baseline to calibrate the clock; --time-scale off gives raw seconds.")
         job = functools.partial(calibrating.for_trial, self.plan)
         with self._new_workers() as monitor:
             calibration = _answer(job, self.launcher, monitor)

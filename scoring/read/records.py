@@ -64,6 +64,7 @@ def open_trial(place: Place, skipped: list[Skipped]) -> Opened | None:
         skipped.append(Skipped(path, f"it is not a whole record ({problem}); restore it", True))
         return None
     trial.has_point = "hparams.json" in files
+    trial.has_checkpoints = any(name.startswith("checkpoint_") for name in files)
     trial.live = status if status and status.live else None
     # A command removes its status a moment after it has written the result.
     if trial.live and trial.status in ("unfinished", "failed", "pruned"):
@@ -138,10 +139,11 @@ def of_result(place: Place, result: Result) -> Trial:
         target = own if as_defined else None
     elif own and own.metric == target.metric and math.isclose(own.value, target.value):
         target = own  # The ImageNet targets are one minus an error rate, which can move a bit.
-    task = replace(task, workload=place.workload, target=target)
+    if (task.workload, task.target) != (place.workload, target):
+        conditions = replace(conditions, task=replace(task, workload=place.workload, target=target))
     return Trial(
         **vars(place),
-        conditions=replace(conditions, task=task),
+        conditions=conditions,
         status=result.status,
         record=result,
         opened=result.status not in ("failed", "pruned") or bool(result.steps or result.metrics),
@@ -177,8 +179,8 @@ def _batches_per_step(trial: Trial, table: Table) -> float:
     digests = result.submission_digests
     if ":optimizer" in digests or digests == {"": result.submission_sha256[:16]}:
         return 1.0
-    saved = _saved_progress(trial.folder)
-    if not saved.step:
+    saved = _saved_progress(trial.folder) if trial.has_checkpoints else None
+    if not saved or not saved.step:
         trial.draws_assumed = True
         return 1.0
     if saved.batches_drawn == saved.step or saved.step == result.steps_to_target:

@@ -60,6 +60,7 @@ class Trial:
     objective: Objective | None = None
     live: Status | None = None
     has_point: bool = False
+    has_checkpoints: bool = False
     curve: Curve | None = None
     spent_s: dict[str, float] = field(default_factory=dict)
     oddities: tuple[str, ...] = ()
@@ -140,7 +141,8 @@ class Trial:
     def setting(self) -> str:
         """Return a text that is the same for trials that differ only in their seeds."""
         options = [self.config.get(name) for name in _SETTINGS]
-        return json.dumps([self.hyperparameters(), options], sort_keys=True)
+        point = self.config.get("hparams") or self.hyperparameters()
+        return json.dumps([point, options], sort_keys=True)
 
     @property
     def seed(self) -> object:

@@ -76,7 +76,7 @@ def test_the_sample_trains_the_full_size_on_two_workers(workload, framework, tmp
     prepare(find_corpus("imagenet"), tmp_path / "data", sample, {"holdout": 0.05})
     options = {"batch_size": 4, "eval_batch_size": 8, "eval_period": 3600, "keep_checkpoints": 0}
     options |= {"data_dir": tmp_path / "data", "loader_workers": 1, **steps(3)}
-    result = train(workload, framework, tmp_path / "out", 2, **options)
+    result = train(workload, framework, tmp_path / "out", 2, time_scale="off", **options)
     assert result.steps == 3
     assert result.metrics["validation/loss"] == pytest.approx(math.log(1000), abs=0.5)
 

@@ -101,6 +101,15 @@ def work(global_step, **_):
     assert 0.2 <= charged_s <= result.raw_submission_time_s - 0.6
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
+def test_two_workers_calibrate_and_compile_for_free(framework, tmp_path):
+    result = train("digits", framework, tmp_path, 2, time_scale="auto", **steps(10))
+    assert result.conditions.clock.checked and result.conditions.clock.devices == "2 x cpu"
+    charged_s = result.submission_time_s / result.time_scale
+    assert (charged_s < 0.9 * result.raw_submission_time_s) == (framework == "jax")
+
+
 def test_a_result_records_its_conditions_its_standing_and_the_examples_drawn(run, tmp_path):
     twice = 'before("data_selection")(lambda workload, queue, *_: next(queue))'
     path = submission(tmp_path, "pytorch", twice)

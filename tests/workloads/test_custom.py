@@ -236,3 +236,13 @@ def test_two_workloads_of_one_name_are_refused(tmp_path):
     (copy := tmp_path / "easy.py").write_text(file.read_text().replace("2_000", "2_100"))
     with pytest.raises(algoray.UsageError, match="both define a workload named 'spirals'"):
         algoray.sweep([str(file), str(copy)], dry_run=True)
+
+
+def test_trials_of_an_edited_workload_are_ranked_apart(tmp_path):
+    (file,) = write_workload(tmp_path / "spirals.py")
+    for study in range(3):
+        if study == 2:
+            file.write_text(file.read_text().replace("nn.ReLU()", "nn.Tanh()"))
+        run(file, "pytorch", tmp_path / "out", study=study, step_hint=3)
+    first, second, edited = algoray.load_results(tmp_path / "out").trials["comparison"].to_pylist()
+    assert first == second == "spirals" and edited.startswith("spirals (3 steps, code ")
