@@ -86,6 +86,7 @@ def on_a100s(cards: int) -> Iterator[None]:
     with (
         patched(jax, "devices", lambda: machine.devices),
         patched(jax, "device_count", lambda: cards),
+        patched(jax, "default_backend", lambda: "gpu"),
         patched(jax_mesh, "on_mesh", lambda leaf: leaf),
     ):
         yield
