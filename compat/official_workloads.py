@@ -175,7 +175,8 @@ def official_names_of_workloads() -> list[str]:
 def give_official_class_name(workload: Any) -> None:
     """Have `type(workload).__name__` say what it does under the official runner."""
     if entry := _table().get(workload.facts.name):
-        workload.__class__ = _subclass(type(workload), entry["workload_class_name"])
+        kind: Any = type(workload)
+        workload.__class__ = _subclass(kind, entry["workload_class_name"])
 
 
 @functools.cache

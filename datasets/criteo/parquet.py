@@ -118,9 +118,10 @@ def _as_in_text(block: pa.RecordBatch, name: str) -> pa.ChunkedArray:
     from pyarrow import compute
 
     if name.startswith("categorical"):
-        column, missing, kind = block[name].cast(pa.string()), ["", "-1"], pa.binary(8)
+        column, kind = block[name].cast(pa.string()), pa.binary(8)
+        is_missing = compute.is_in(column, pa.array(["", "-1"]))
     else:
         # Counts above 2^24 are rounded, as they are when read from text.
-        column, missing, kind = block[name].cast(pa.float32(), safe=False), [-1], pa.float32()
-    is_missing = compute.is_in(column, pa.array(missing, column.type))
+        column, kind = block[name].cast(pa.float32(), safe=False), pa.float32()
+        is_missing = compute.equal(column, -1)
     return pa.chunked_array([compute.if_else(is_missing, None, column).cast(kind)])
