@@ -63,7 +63,7 @@ class Parts:
     def _trial(self, workload: str, framework: str, rows_a_card: int, flags: str) -> list[str]:
         """Return the arguments of a trial that only its steps can end, on an unscaled clock."""
         flags += f" --batch-size {rows_a_card * self.cards} --seed 0 --json"
-        flags += " --budget 3600 --no-stop-at-target"
+        flags += " --time-scale off --budget 3600 --no-stop-at-target"
         return ["algoray", "run", workload, *self._flags(framework), *flags.split()]
 
     @contextlib.contextmanager
