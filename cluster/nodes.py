@@ -25,6 +25,7 @@ Bundle: TypeAlias = dict[str, float]
 _ACCELERATOR = "accelerator_type:"
 # An autoscaler's "no limit" is taken as this many nodes.
 _MOST_NODES = 256
+_GRANT_S = 5.0
 
 
 def _node(resources: Mapping[str, float]) -> Node:
@@ -108,6 +109,12 @@ def _room(
         ray.util.remove_placement_group(group)
 
 
+def _for_a_while() -> Callable[[], bool]:
+    """Return a `keep_waiting` for room that is free now, which Ray may take a moment to grant."""
+    deadline = time.monotonic() + _GRANT_S
+    return lambda: time.monotonic() < deadline
+
+
 class Waiting:
     """One attempt's wait for nodes. Train's own wait can be neither limited nor interrupted."""
 
@@ -149,7 +156,7 @@ class Waiting:
                 have_data |= lacking - busy_here
                 busy |= busy_here
                 if busy_here:
-                    found = _room(bundles, lambda: False, avoiding=busy)
+                    found = _room(bundles, _for_a_while(), avoiding=busy)
             self._began = time.monotonic()  # That was no wait for nodes.
 
     def _while_copying(self) -> None:
