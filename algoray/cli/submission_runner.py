@@ -111,6 +111,8 @@ def _plan(
         "max_steps": flags["max_global_steps"],
         "eval_splits": "none" if flags["skip_evals"] else "all",
         "keep_checkpoints": kept if flags["save_checkpoints"] else 0,
+        # Given at all, it has each evaluation saved, as the official flag says.
+        "checkpoint_every": "10m",
         "resume": resume,
         "overwrite": flags["overwrite"],
         "wandb": flags["use_wandb"],
