@@ -1,6 +1,6 @@
 """Compiles the baseline's JAX step and evaluation with XLA's real compiler for A100s, on a CPU.
 
-Nothing is allocated. It reports the memory of each card and what passes between the cards: an
+It reports the memory of each card and what passes between the cards: an
 all-gather would mean that each card fetches the others' rows in every step. The compiler comes with
 JAX's CUDA plugin, which `make a100` installs in a folder of its own.
 """
@@ -90,6 +90,7 @@ def on_a100s(cards: int) -> Iterator[None]:
         patched(jax_mesh, "on_mesh", lambda leaf: leaf),
     ):
         yield
+    jax_mesh.forget()
 
 
 def outline(tree: Any, layout: Any, times: int = 1) -> Any:
@@ -127,24 +128,33 @@ def figures(compiled: Any, beside_bytes: int = 0) -> dict[str, Any]:
     }
 
 
+def first_state(workload: Any, submission: Any) -> tuple[Any, Any]:
+    """Return the shapes of the training state, and the step's functions that go with it.
+
+    It is made on the CPU, since `init_optimizer_state` may read values.
+    """
+    key = np.zeros(2, np.uint32)
+    zeros = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(workload.init, key))
+    arrays, functions = submission.init_optimizer_state(workload, *zeros, None, key)
+    return outline((arrays, *zeros), None), functions
+
+
 def measure(name: str, cards: int) -> dict[str, Any]:
     """Return the figures of a step and an evaluation at the official batch."""
     workload = build_workload(find_facts(name), "jax")
-    facts, source = workload.facts, workload.facts.dataset.synthetic()
+    facts = workload.facts
     workload.metrics_logger = None
     workload.micro_batches = micro_batch_count("auto", facts, facts.batch_size // cards, print)
     submission = built_in("nadamw", "jax")
-    whole = jax_mesh.replicated()
-    key = outline(np.zeros(2, np.uint32), whole)
+    state, functions = first_state(workload, submission)
+    with on_a100s(cards):
+        return compile_both(workload, submission, state, functions)
 
-    # The second item of the optimizer's state holds the step's compiled functions, and no arrays.
-    functions = []
 
-    def begin(key: Any) -> Any:
-        params, model_state = workload.init(key)
-        arrays, made = submission.init_optimizer_state(workload, params, model_state, None, key)
-        functions.append(made)
-        return arrays, params, model_state
+def compile_both(workload: Any, submission: Any, state: Any, functions: Any) -> dict[str, Any]:
+    facts, source = workload.facts, workload.facts.dataset.synthetic()
+    cards, whole = jax.device_count(), jax_mesh.replicated()
+    state, key = outline((state, np.zeros(2, np.uint32)), whole)
 
     def step(state: Any, batch: Any, key: Any) -> Any:
         (arrays, _), params, model_state = submission.update_params(
@@ -155,7 +165,7 @@ def measure(name: str, cards: int) -> dict[str, Any]:
             hyperparameters=None,
             batch=batch,
             loss_type=workload.loss_type,
-            optimizer_state=(state[0], functions[0]),
+            optimizer_state=(state[0], functions),
             eval_results=[],
             global_step=1,
             rng=key,
@@ -165,7 +175,6 @@ def measure(name: str, cards: int) -> dict[str, Any]:
     def evaluate(params: Any, model_state: Any, batch: Any) -> Any:
         return workload.predict(params, model_state, workload.finish_batch(batch))
 
-    state = outline(jax.eval_shape(begin, key), whole)
     drawn = batch_outline(
         lambda shard: source.train_batch(0, 0, shard), facts.batch_size, facts.divisible, cards
     )
@@ -200,8 +209,7 @@ def main() -> None:
     start_compiler()
     for cards in given.cards:
         for name in given.workloads:
-            with on_a100s(cards):
-                found = measure(name, cards)
+            found = measure(name, cards)
             print(json.dumps({"workload": name, "cards": cards, **found}), flush=True)
             jax.clear_caches()
 
