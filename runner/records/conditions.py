@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, Literal
 
@@ -102,9 +102,6 @@ class Conditions:
     # Counts only where seconds are compared.
     clock: ClockKind = ClockKind()
 
-    def with_code(self, code: str) -> "Conditions":
-        return replace(self, task=replace(self.task, code=code))
-
 
 class Standing(StrEnum):
     """Whether a trial's figures are its last word."""
@@ -145,11 +142,6 @@ def conditions_of(
     )
 
 
-def workload_code(departures: Iterable[str]) -> str:
-    """Return the digest of a workload of the user's own, or nothing for a built-in one."""
-    return next((found[1] for text in departures if (found := _OWN_CODE.match(text))), "")
-
-
 def _digest(texts: Iterable[str]) -> str:
     return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()[:16]
 
@@ -159,7 +151,7 @@ def _task(record: Mapping[str, Any], departures: Iterable[str], data_digest: str
     if given := record.get("target"):
         metric = str(given["metric"]).removeprefix("validation/")
         target = Target(metric, float(given["value"]), bool(given["higher_is_better"]))
-    code = workload_code(departures)
+    code = next((found[1] for text in departures if (found := _OWN_CODE.match(text))), "")
     changes = [t for t in departures if t.startswith("data:") and not _HARMLESS_DATA.search(t)]
     data: Literal["own", "synthetic", "other"]
     if config.get("synthetic"):
@@ -222,7 +214,8 @@ def standing_of(
         return Standing.VOID, UNTRAINED
     limited = ended_by == "max_steps" and length.max_steps is not None
     schedule_done = (length.max_steps or 0) >= (length.step_hint or float("inf"))
-    if status == "pruned" or (limited and not schedule_done):
+    out_of_time = ended_by == "budget" and length.step_hint is not None
+    if status == "pruned" or (limited and not schedule_done) or out_of_time:
         return Standing.CUT_SHORT, None
     return Standing.COMPLETE, None
 

@@ -63,7 +63,10 @@ def _of_coverage(group: Group, results: Mapping[str, WorkloadTime]) -> Iterator[
         return
     ruled = [*group.scored, *group.held_out]
     if not is_ranked(group, results):
-        yield Mark("not ranked", f"it has no result that counts for {some(ruled, 3)}", sign="")
+        reason = f"it has no result that counts for {some(ruled, 3)}"
+        if others := [name for name in results if name not in ruled]:
+            reason += f"; it ran {some(others, 3)}"
+        yield Mark("not ranked", reason, sign="")
     elif missing := [name for name in ruled if name not in results or results[name].void]:
         reason = f"it is missing {len(missing)} of {len(ruled)} workloads, which earn nothing"
         yield Mark("workloads missing", f"{reason}: {', '.join(missing)}")
@@ -87,7 +90,7 @@ def _of_comparison(comparison: Comparison, by: Measure) -> Iterator[Mark]:
 
 
 def _states(trials: Iterable[Trial]) -> str:
-    counts = Counter("cut short" if trial.hit_its_limit else trial.status for trial in trials)
+    counts = Counter("cut short" if t.hit_its_limit or t.out_of_time else t.status for t in trials)
     return ", ".join(f"{count:,} {state}" for state, count in sorted(counts.items()))
 
 
@@ -99,6 +102,8 @@ def _not_final(unsettled: Sequence[Trial], by: Measure) -> str:
         way = "pruning keeps only the seconds, so run them with --resume --no-prune"
     elif states == {"pruned"}:
         way = "the reason for pruning no longer stands, so carry on with --resume"
+    elif any(trial.out_of_time for trial in unsettled):
+        way = "run them again with a higher --budget"
     elif any(trial.hit_its_limit for trial in unsettled):
         way = "give --resume and a higher --max-steps, or fit the run into a --step-hint"
     else:
@@ -120,6 +125,9 @@ def _of_standing(workload: str, result: WorkloadTime, by: Measure) -> Iterator[M
         yield Mark("unfinished trials", reason, workload)
     elif cut := [trial for trial in trials if trial.hit_its_limit]:
         yield Mark("cut short", f"--max-steps stopped {counted(len(cut), 'trial')}", workload)
+    if late := sum(trial.out_of_time for trial in trials):
+        reason = f"the budget ended {counted(late, 'trial')} before the last step of the schedule"
+        yield Mark("out of time", f"{reason}, so those metrics are left out", workload)
     if crashed := sum(trial.status == "failed" and trial.reached for trial in trials):
         reason = f"{counted(crashed, 'trial')} crashed after reaching the target; that time counts"
         yield Mark("crashed", reason, workload, sign="")

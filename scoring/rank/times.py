@@ -91,7 +91,9 @@ def _is_open(trial: Trial) -> bool:
     """Say whether a trial without a time might get one, if it were run on or again."""
     if trial.reached or trial.standing is Standing.COMPLETE:
         return False
-    return trial.standing is Standing.UNFINISHED or trial.ran.seconds < (trial.budget_s or math.inf)
+    if trial.standing is Standing.UNFINISHED or trial.out_of_time:
+        return True
+    return trial.ran.seconds < (trial.budget_s or math.inf)
 
 
 def _spent(trial: Trial, by: Measure) -> float:

@@ -104,7 +104,13 @@ class Trial:
     @property
     def hit_its_limit(self) -> bool:
         """Whether `--max-steps` cut it short."""
-        return self.standing is Standing.CUT_SHORT and self.status != "pruned"
+        cut_short = self.standing is Standing.CUT_SHORT and self.status != "pruned"
+        return cut_short and not self.out_of_time
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether its budget ended before the steps into which its schedule was fitted."""
+        return self.standing is Standing.CUT_SHORT and self.ended_by == "budget"
 
     def measured(self, spent: Spent | None, by: Measure) -> float:
         """Return what was spent in one measure: NaN if that is unknown, infinity for None."""

@@ -167,6 +167,15 @@ def test_trials_cut_short_give_a_bound_and_no_miss(tmp_path):
     assert [row["digits steps"] for row in rows] == ["30.0", "> 50.0"]
 
 
+def test_a_fixed_schedule_that_the_budget_ended_is_no_seed(tmp_path):
+    for study, ended_by in enumerate(["max_steps", "max_steps", "budget"]):
+        options = {"config": {"step_hint": 600}, "record": {"ended_by": ended_by}}
+        our_trial(tmp_path, f"a/study_{study}/digits_jax/trial_1", None, **options)
+    scored = algoray.score(tmp_path, by="steps")
+    assert len(scored["best_metrics"]["a"]["digits"]["trials"]) == 2
+    assert "out of time" in scored.table("latex")
+
+
 def test_an_official_trial_with_a_limit_on_its_steps_is_cut_short(tmp_path):
     official_trial(tmp_path, "a/study_0/ogbg_jax/trial_1", 10.0)
     smoke = official_trial(tmp_path, "a/study_1/ogbg_jax/trial_1", None, end_s=0.5)

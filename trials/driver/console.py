@@ -112,7 +112,7 @@ def summary(result: Result) -> str:
         why = {"max_steps": "--max-steps", "submission": "the submission", "budget": "the budget"}
         verdict = result.status
         if result.status == "missed" and result.standing is Standing.CUT_SHORT:
-            verdict = f"had not reached the target of {goal:g} when --max-steps cut it short"
+            verdict = f"was cut short by {why[result.ended_by]}, before the target of {goal:g}"
         elif result.status == "missed":
             verdict = f"missed the target of {goal:g}; {why[result.ended_by]} ended it"
     rows = {

@@ -8,7 +8,6 @@ from typing import Any
 
 from algoray.runner.errors import AlgorayError
 from algoray.runner.progress import Progress, Row
-from algoray.runner.records.conditions import workload_code
 from algoray.runner.records.measurements import MetricsLogger
 from algoray.runner.records.trackers import TensorBoard, Tracker, WeightsAndBiases
 from algoray.runner.system import storage
@@ -102,7 +101,7 @@ class Recorder:
             self._progress,
             batch_size=self._components.shard.batch_size,
             warnings=[text for text in context.warnings if not text.startswith(_UNREAD_SO_FAR)],
-            conditions=self._seen["conditions"].with_code(workload_code(self._progress.departures)),
+            conditions=self._seen["conditions"],
             hardware={**self._seen["hardware"], "loader_workers": loaders, "workers": places},
             peak_device_bytes=max(worker.device_bytes for worker in workers) or None,
             peak_host_bytes=max(worker.host_bytes for worker in workers),

@@ -79,11 +79,9 @@ def conditions_of(
         first_weights = context.peers.broadcast(recorded_weights)
     elif plan.config.init_from:
         first_weights = outcome.weights_digest(components.trainer.weights(training.runner.state))
-    found = outcome.conditions_under(
+    return outcome.conditions_under(
         plan, progress.departures, hardware, source.fingerprint, first_weights
     )
-    # A workload of the user's own may yet import more, so only the result knows its code.
-    return found.with_code("")
 
 
 def report_of(context: WorkerContext, components: WorkerComponents) -> WorkerReport:
