@@ -33,16 +33,17 @@ _init, _update = init_optimizer_state, update_params
 _IN_PYTORCH = """
 def init_optimizer_state(workload, model, *others):
     first, *_, last = model.parameters()
+    state = _init(workload, model, *others)
     with torch.no_grad():
-        views = first.detach().numpy(), last.view(-1)
-    return _init(workload, model, *others) | {"views": views}
+        state["step"].views = first.detach().numpy(), last.view(-1)
+    return state
 
 
 def update_params(**given):
     state, model, model_state = _update(**given)
     with torch.no_grad():
         factor = _factor()
-        for view in state["views"]:
+        for view in state["step"].views:
             view *= factor
     return state, model, model_state
 """

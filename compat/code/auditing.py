@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Protocol
 
-_EVENTS = frozenset({"open", "os.rename"})
+_EVENTS = frozenset({"open", "os.rename", "os.remove"})
 
 
 class Watcher(Protocol):
@@ -48,7 +48,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     path = arguments[1] if event == "os.rename" else arguments[0]
     if isinstance(path, int) or (watcher := _watcher_of(sys._getframe().f_back)) is None:
         return
-    if event == "os.rename" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
         watcher.will_write(os.fsdecode(path))
     else:
         watcher.will_read(os.fsdecode(path))

@@ -1,5 +1,6 @@
 """Which files are private, being hidden or ignored by git, and what git has committed."""
 
+import functools
 import os
 import subprocess
 from collections import defaultdict
@@ -32,8 +33,7 @@ def private_among(paths: Collection[Path], entry: Path, named: Iterable[Path]) -
     The user has named the entry and the `named` folders, so a dot in their own paths hides nothing.
     """
     anchors = {place for folder in (entry.parent, *named) for place in (folder, folder.resolve())}
-    # Git knows a link by its own name, and the file behind it by another.
-    names = {path: {path.parent.resolve() / path.name, path.resolve()} for path in paths}
+    names = _real_names(paths)
     real_entry = entry.resolve()
     probes = [folder / ANY_NAME for folder in real_entry.parents]
     ignored = _ignored({real_entry, *probes}.union(*names.values()))
@@ -46,6 +46,16 @@ def private_among(paths: Collection[Path], entry: Path, named: Iterable[Path]) -
         for path, real in names.items()
         if path != entry and (real & ignored or any(_is_hidden(p, anchors) for p in (path, *real)))
     }
+
+
+def _real_names(paths: Iterable[Path]) -> dict[Path, set[Path]]:
+    """Return the names by which git knows each file: a link has its own, and its target's."""
+    resolved = functools.cache(Path.resolve)  # Thousands of files share a few folders.
+    names = {}
+    for path in paths:
+        own = resolved(path.parent) / path.name
+        names[path] = {own, own.resolve()} if os.path.islink(own) else {own}  # noqa: PTH114
+    return names
 
 
 def _is_hidden(path: Path, anchors: Collection[Path]) -> bool:
@@ -104,4 +114,4 @@ def committed(entry: Path, paths: Iterable[Path]) -> tuple[str | None, set[Path]
     tracked = set(_ask_git(top, "ls-files", "-z") or ())
     edited = set(_ask_git(top, "diff", "--name-only", "-z", "HEAD") or ())
     unchanged = {top / name for name in tracked - edited}
-    return head[0].strip(), {path for path in paths if path.resolve() in unchanged}
+    return head[0].strip(), {path for path, real in _real_names(paths).items() if real <= unchanged}

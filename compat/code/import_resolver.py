@@ -82,6 +82,12 @@ def is_installed(path: Path) -> bool:
     return in_a_package or any(map(path.is_relative_to, _pythons_folders()))
 
 
+def is_part_of_a_framework(path: Path) -> bool:
+    """Say whether the file is one of algoray's or a framework's, as in an editable install."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (*_FRAMEWORKS, "algoray"))
+    return any(path.is_relative_to(Path(file).parent) for file in files if file)
+
+
 def _is_our_checkout(folder: Path) -> bool:
     """An editable install puts it on the path, with folders called `algorithms` and `datasets`."""
     return os.path.islink(folder / "algoray" / "runner")  # noqa: PTH114

@@ -44,8 +44,8 @@ class Outputs:
         private = self._project.private_among(new)
         if private:
             self._warn(
-                "The code writes hidden or ignored files on a node that does not share the "
-                "project's folder. They are not kept with the results."
+                "The code writes hidden or ignored files outside the project's own folder, in a "
+                "copy of it. They are not kept with the results."
             )
         return {
             path.relative_to(top).as_posix(): self._project.here(path)

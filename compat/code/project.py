@@ -22,7 +22,12 @@ from algoray.compat.code.bundle import (
     sha256_of,
     sha256_on_disk,
 )
-from algoray.compat.code.import_resolver import ImportResolver, absolute, is_installed
+from algoray.compat.code.import_resolver import (
+    ImportResolver,
+    absolute,
+    is_installed,
+    is_part_of_a_framework,
+)
 from algoray.runner.errors import AlgorayError, EditedFileError, UsageError
 
 
@@ -103,7 +108,12 @@ class Project:
 
     def _lay_out(self, copy: Path) -> None:
         bundle = self.bundle
-        folders = {bundle.root, *bundle.working_folder.folders, *(p.parent for p in self._files)}
+        holding = {bundle.root, *(path.parent for path in self._files)}
+        folders = holding | bundle.working_folder.folders
+        if _sees(bundle):
+            # Any other becomes a link, so that what is written into it reaches the user.
+            above = {parent for folder in holding for parent in folder.parents}
+            folders = holding | (folders & above)
         with filelock.FileLock(copy.with_suffix(".lock")):
             done = copy.with_name(f"laid-out-{sha256_of(os.fsencode(bundle.entry))[:12]}")
             if done.exists():
@@ -164,7 +174,9 @@ class Project:
         within = path.is_relative_to
         if "__pycache__" in path.parts or any(map(within, self._foreign)) or is_installed(path):
             return False
-        return path.suffix == ".py" or any(map(within, self._tops))
+        if path.suffix == ".py":
+            return not is_part_of_a_framework(path)
+        return any(map(within, self._tops))
 
     def will_write(self, path: str) -> None:
         if self._is_own(original := self._original_of(absolute(path))):

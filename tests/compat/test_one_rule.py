@@ -99,7 +99,8 @@ def test_only_what_is_imported_or_read_is_stored_and_nothing_is_patched(root):
     files = ["table.txt", "RATES", "named.txt", "mine/unused.py", "mine/notes.md", "best.json"]
     write(root, dict.fromkeys(files, "1"))
     path = mine("""
-    import builtins, io, numpy
+    import builtins, io, numpy, runpy
+    runpy.run_path(sys.modules["algoray"].__path__[0] + "/runner/wording.py")
     NAME = "named.txt"
     numpy.loadtxt("table" + ".txt"), os.close(os.open("RATES", os.O_RDONLY))
     Path("best.json").read_text(), Path("draft").write_text("2"), os.replace("draft", "best.json")
@@ -149,16 +150,18 @@ def test_a_submission_that_git_ignores_as_a_whole_has_no_git(pattern, root):
 
 
 def test_a_data_file_that_is_edited_meanwhile_is_read_as_it_was(root):
-    write(root, {"rate.txt": "old"})
+    write(root, {"rate.txt": "old", ".gitignore": "logs/", "logs/earlier.txt": ""})
     path = mine(f"""
     @before("update_params")
     def _(global_step, **_):
         if global_step == 2 and once("edit"):
             __import__("subprocess").run(["sh", "-c", "echo new > {root}/rate.txt"])
         note(Path("rate.txt").read_text())
+        Path("logs/last.txt").write_text(str(global_step))
     """)
     result = run(max_restarts=0)
     assert result.steps == 3 and set(notes(path)) == {"old"}
+    assert (root / "logs/last.txt").read_text() == "2"
 
 
 def test_another_node_gets_the_working_folder_by_rays_rule(root, tmp_path, monkeypatch):

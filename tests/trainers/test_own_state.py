@@ -241,6 +241,23 @@ def test_state_is_restored_also_a_second_time(way, tmp_path, monkeypatch):
     assert algoray.load_checkpoint(result.folder).step == 6
 
 
+@pytest.mark.slow
+def test_each_worker_gets_its_own_globals_back(tmp_path):
+    added = """
+    TOTAL = torch.zeros(())
+    def step(state, model):
+        step.calls = getattr(step, "calls", 0) + rank()
+        return TOTAL.add_(rank() + 1).item(), step.calls
+    """
+    options = {"submission": (path := written(tmp_path, added)), **steps(3)}
+    interrupted(train("digits", "pytorch", tmp_path, 2, **options), after_step=1)
+    unbroken = [notes(path, rank) for rank in (0, 1)]
+    with pytest.raises(UsageError, match="Use --workers 2"):
+        train("digits", "pytorch", tmp_path, 1, resume=True, **options)
+    train("digits", "pytorch", tmp_path, 2, resume=True, **options)
+    assert [notes(path, rank) for rank in (0, 1)] == [noted[1:] for noted in unbroken]
+
+
 def test_arrays_and_compiled_functions_in_the_globals_of_jax_code_are_restored(tmp_path):
     added = """
     import jax, optax
