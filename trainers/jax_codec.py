@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
+from algoray.runner.checkpoint.snapshot import Op, Writer
+from algoray.runner.checkpoint.unpickling import Reader
 from algoray.runner.errors import UsageError
 from algoray.runner.system.files import write_atomically
 from algoray.runner.trainer import State
@@ -65,6 +66,9 @@ class JaxCodec:
 
     def fingerprint(self, value: Any) -> Any:
         return None
+
+    def pointer_of(self, value: Any) -> int:
+        return 0
 
     def span_of(self, value: Any) -> None:
         return None

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from algoray.runner.checkpoint.sharing import Span
-from algoray.runner.checkpoint.snapshot import Op, Reader, Writer
+from algoray.runner.checkpoint.snapshot import Op, Writer
+from algoray.runner.checkpoint.unpickling import Reader
 from algoray.runner.errors import TrialError
 from algoray.runner.system.files import write_atomically
 from algoray.runner.trainer import State
@@ -103,6 +104,9 @@ class TorchCodec:
         extras = tuple(vars(value).items())
         return zlib.crc32(content.data), form, extras, grad is not None and self.fingerprint(grad)
 
+    def pointer_of(self, value: Any) -> int:
+        return int(value.data_ptr()) if _is_dense(value) else 0
+
     def span_of(self, value: Any) -> Span | None:
         if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
             return None
@@ -130,7 +134,7 @@ class TorchCodec:
         if isinstance(value, torch.device) and value == torch_mesh.device() and value.type != "cpu":
             return Op("device"), ()
         if isinstance(value, torch.UntypedStorage):
-            if shared := writer.views.get(id(value)):
+            if shared := writer.sharing.views.get(id(value)):
                 return Op("memory_view"), (shared.base, shared.offset, value.nbytes())
             digest = writer.blob(lambda: _as_bytes(value).cpu().numpy())
             return Op("memory"), (writer.home(value), digest, value.device.type != "cpu")

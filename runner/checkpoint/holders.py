@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from algoray.runner.checkpoint.sharing import ADDRESSES_FROM
+
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
@@ -51,7 +53,9 @@ class Items(Holder):
 
     def inner(self, value: Any) -> Iterator[tuple[str, Any]]:
         for index, (key, entry) in enumerate(value.items()):
-            yield f"[{key!r}]" if isinstance(key, PLAIN) else f"[key {index}]", entry
+            is_address = isinstance(key, int) and key >= ADDRESSES_FROM
+            is_stable = isinstance(key, PLAIN) and not is_address
+            yield f"[{key!r}]" if is_stable else f"[key {index}]", entry
 
     def put(self, value: Any, key: Any, entry: Any) -> None:
         value[key] = entry

@@ -4,12 +4,17 @@ import io
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from algoray.runner.checkpoint.blobs import read_blob
-from algoray.runner.checkpoint.snapshot import array_ops, is_own
+from algoray.runner.checkpoint.sharing import ADDRESS_OF
+from algoray.runner.checkpoint.snapshot import is_own
+from algoray.runner.checkpoint.unpickling import array_ops
+
+_loading = ContextVar("loading", default=False)
 
 
 class SavedObject:
@@ -33,7 +38,9 @@ class SavedObject:
     def extend(self, items: list[Any]) -> None:
         vars(self).setdefault("items", []).extend(items)
 
-    def __call__(self, *_: Any, **__: Any) -> Any:
+    def __call__(self, *args: Any, **_: Any) -> Any:
+        if _loading.get():
+            return SavedObject(*args)  # It stands for a class, of which the pickle makes an object.
         raise TypeError(f"A checkpoint does not hold the code of {type(self).__name__}.")
 
     def __repr__(self) -> str:
@@ -68,6 +75,8 @@ class PlainReader:
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, name: str | tuple[str, Any]) -> Any:
+                if isinstance(name, tuple) and name[0] in ADDRESS_OF:
+                    return ADDRESS_OF[name[0]](name[1])
                 if isinstance(name, tuple):
                     if name[1] is not None:
                         copies[name[0]] = name[1]
@@ -89,4 +98,8 @@ class PlainReader:
                 except (ImportError, AttributeError):
                     return _stand_in(name)
 
-        return Unpickler(io.BytesIO(self.blob(digest).tobytes())).load()
+        token = _loading.set(True)
+        try:
+            return Unpickler(io.BytesIO(self.blob(digest).tobytes())).load()
+        finally:
+            _loading.reset(token)

@@ -1,12 +1,19 @@
 """Arrays and tensors that share memory on the host, and must go on doing so after a resume."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+
+# A smaller number may be an address too, but could as well be a count that happens to equal one.
+ADDRESSES_FROM = 1 << 40
+ADDRESS_OF: Mapping[str, Callable[[Any], int]] = {
+    "#id": id,
+    "#data_ptr": lambda tensor: tensor.data_ptr(),
+}
 
 
 class Span(NamedTuple):
@@ -46,6 +53,15 @@ class View(NamedTuple):
 
     base: Any
     offset: int
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What ties the parts of a state together beyond their references."""
+
+    views: Mapping[int, View] = field(default_factory=dict)
+    # Each number that is an address, with its kind and its object.
+    addresses: Mapping[int, tuple[str, Any]] = field(default_factory=dict)
 
 
 def views_among(spans: Iterable[Span]) -> dict[int, View]:

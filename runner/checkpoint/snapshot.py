@@ -1,4 +1,4 @@
-"""Saving any optimizer state, and putting it back.
+"""Pickling any optimizer state; `unpickling.py` puts it back.
 
 A resume calls `init_optimizer_state` again, so everything that it made exists anew: closures,
 optimizers, compiled functions, process groups. A snapshot therefore refers to those objects by
@@ -9,29 +9,31 @@ later are pickled as usual. Arrays go to the framework's `Codec`.
 import contextlib
 import functools
 import hashlib
-import importlib
 import io
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
 import numpy as np
 
 from algoray.runner.checkpoint.blobs import Fetch
 from algoray.runner.checkpoint.sharing import (
+    ADDRESSES_FROM,
     Region,
+    Sharing,
     Span,
-    View,
-    array_view,
     span_of_array,
     views_among,
 )
-from algoray.runner.errors import TrialError, UsageError
+from algoray.runner.errors import TrialError
+
+if TYPE_CHECKING:
+    from algoray.runner.checkpoint.unpickling import Reader
 
 # Submissions are loaded below this name; see `compat/code/importing.py`.
 SUBMISSION_PACKAGE = "algoray_submission"
@@ -72,6 +74,9 @@ class Codec(Protocol):
     def fingerprint(self, value: Any) -> Any:
         """Return a plain value that changes with such a tensor."""
 
+    def pointer_of(self, value: Any) -> int:
+        """Return a tensor's `data_ptr`, and 0 for anything else."""
+
     def span_of(self, value: Any) -> Span | None:
         """Return where an object of the framework lies, if it is memory on the host."""
 
@@ -110,7 +115,7 @@ def is_importable(value: Any) -> bool:
     return found is value
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     """Say whether the object is its attributes, and matters enough to be restored in place."""
     kind: Any = type(value)
     return (
@@ -191,9 +196,11 @@ class Writer:
         homes: Mapping[str, Any],
         add_blob: Callable[[Fetch], str] | None,
         name_of: Callable[[Any], str | None] = lambda value: None,
-        views: Mapping[int, View] = {},
+        sharing: Sharing | None = None,
     ) -> None:
-        """`name_of` names the user's objects beside the state, and `views` what shares memory."""
+        """`name_of` names the user's objects beside the state, and `sharing` is what an
+        earlier writer has found out about the same values.
+        """
         self._origin = origin
         self._codec = codec
         self._named = fixtures, homes  # Keeps the ids below in use.
@@ -204,7 +211,12 @@ class Writer:
         # The numbers of the fresh objects that are referred to, and of those that are refilled.
         self.used: set[int] = set()
         self.refilled: set[int] = set()
-        self._name_of, self.views = name_of, views
+        self._name_of, self.sharing = name_of, sharing or Sharing()
+        # A reader without the user's code finds a pickle's first value whole, through copies of
+        # the containers that have a name.
+        self._copied: set[str] | None = None
+        self._met: dict[int, Any] = {}
+        self._large_numbers: set[int] = set()
         # The memory on the host that has been met, by its owners' ids.
         self.spans: dict[int, Span] = {}
 
@@ -223,30 +235,12 @@ class Writer:
 
     def dumps(self, value: Any, *more: Any) -> bytes:
         """Return a pickle of the value, and after it those of `more`, which may refer into it."""
-        writer, stream = self, io.BytesIO()
-        # A reader without the user's code finds the first value whole, through these copies.
-        copied: set[str] | None = set()
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, value: Any) -> Any:
-                if isinstance(value, Op):
-                    return f"op:{value.name}"
-                if (fixture := writer._fixtures.get(id(value))) or not (
-                    name := writer._name_of(value)
-                ):
-                    return fixture
-                if copied is None or name in copied or type(value) not in _COPIED:
-                    return name, None
-                copied.add(name)
-                return name, value.copy()
-
-            def reducer_override(self, value: Any) -> Any:
-                return writer._reduce(value) or super().reducer_override(value)
-
-        pickler = Pickler(stream, PROTOCOL)
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, self)
+        self._copied = set()
         try:
             pickler.dump(value)
-            copied = None
+            self._copied = None
             for further in more:
                 pickler.dump(further)
         except (TypeError, AttributeError, pickle.PicklingError, RecursionError) as error:
@@ -257,7 +251,44 @@ class Writer:
             ) from None
         return stream.getvalue()
 
-    def _reduce(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> Any:
+        """Return what stands for the value in a pickle, unless it is stored itself."""
+        if isinstance(value, Op):
+            return f"op:{value.name}"
+        if type(value) is int:
+            return self._address(value)
+        self._met[id(value)] = value
+        if fixture := self._fixtures.get(id(value)):
+            return fixture
+        if (name := self._name_of(value)) is None:
+            return None
+        if self._copied is None or name in self._copied or type(value) not in _COPIED:
+            return name, None
+        self._copied.add(name)
+        return name, value.copy()
+
+    def _address(self, number: int) -> tuple[str, Any] | None:
+        if number < ADDRESSES_FROM:
+            return None
+        self._large_numbers.add(number)
+        return self.sharing.addresses.get(number)
+
+    def addresses(self) -> dict[int, tuple[str, Any]]:
+        """Return the numbers written so far that are an object's `id` or a tensor's `data_ptr`.
+
+        Code keys its state by these, and a resume must give it those of the restored objects.
+        """
+        if not self._large_numbers:
+            return {}
+        found = {}
+        for value in (*self._met.values(), *self._named[0].values(), *self._named[1].values()):
+            if id(value) in self._large_numbers and not isinstance(value, tuple | str | bytes):
+                found[id(value)] = "#id", value
+            if (pointer := self._codec.pointer_of(value)) in self._large_numbers:
+                found[pointer] = "#data_ptr", value
+        return found
+
+    def reduce(self, value: Any) -> Any:
         if span := self._codec.span_of(value):
             self.spans[id(value)] = span
         if recipe := self._codec.reduce(value, self):
@@ -267,7 +298,7 @@ class Writer:
             return Op("numpy"), (self.blob(value.as_bytes), np.dtype(np.uint8), (size,))
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return self._reduce_array(value)
-        if _is_record(value):
+        if is_record(value):
             return self._reduce_record(value)
         if isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__")):
             if is_importable(value):
@@ -292,7 +323,7 @@ class Writer:
 
     def _reduce_array(self, array: np.ndarray) -> Any:
         self.spans[id(array)] = span_of_array(array)
-        if view := self.views.get(id(array)):
+        if view := self.sharing.views.get(id(array)):
             form = array.dtype, array.shape, array.strides, array.flags.writeable
             return Op("view"), (view.base, view.offset, *form)
         if array.flags.f_contiguous and not array.flags.c_contiguous and not self.surveying:
@@ -315,6 +346,18 @@ class Writer:
             return None
         # An optimizer's own pickling drops the attributes that a subclass adds.
         return Op("new"), (type(value),), attributes, None, None, Op("set_attributes")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, writer: Writer) -> None:
+        self._writer = writer
+        super().__init__(stream, PROTOCOL)
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._writer.persistent_id(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        return self._writer.reduce(value) or super().reducer_override(value)
 
 
 def closure_of(function: types.FunctionType) -> dict[int, Any]:
@@ -344,116 +387,3 @@ def _reduce_late_closure(value: types.FunctionType | types.CellType) -> Any:
     attributes = {name: getattr(value, name) for name in names} | vars(value)
     made = value.__code__, module, value.__closure__
     return Op("function"), made, attributes, None, None, Op("set_each")
-
-
-def _function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
-
-
-def _set_each(owner: Any, attributes: Mapping[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(owner, name, value)
-
-
-def array_ops(array: Callable[..., Any], others: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the steps that restore NumPy arrays and cells; `others` are the framework's."""
-
-    def view(base: Any, *form: Any) -> np.ndarray:
-        memory = base if isinstance(base, np.ndarray) else others["host_bytes"](base)
-        return array_view(memory, *form)
-
-    return {
-        "numpy": array,
-        "transposed": lambda *stored: array(*stored).T,
-        "view": view,
-        "cell": types.CellType,
-        "set_cell": lambda cell, held: setattr(cell, "cell_contents", held[0]),
-        **others,
-    }
-
-
-def _set_cells(function: Any, cells: Mapping[int, Any]) -> None:
-    for index, content in cells.items():
-        function.__closure__[index].cell_contents = content
-
-
-def _set_attributes(record: Any, attributes: Mapping[str, Any]) -> None:
-    vars(record).clear()
-    vars(record).update(attributes)
-
-
-def _is_hashed_by_identity(value: Any) -> bool:
-    kind: Any = type(value)
-    return kind.__hash__ in (None, object.__hash__)
-
-
-def _release(value: Any) -> None:
-    """Drop the arrays and containers of an object whose content is about to be replaced."""
-
-    def is_heavy(item: Any) -> bool:
-        return isinstance(item, dict | list | tuple) or hasattr(type(item), "__dlpack__")
-
-    if isinstance(value, types.FunctionType):
-        _set_cells(
-            value, {index: None for index, item in closure_of(value).items() if is_heavy(item)}
-        )
-    elif _is_record(value) and _is_hashed_by_identity(value):
-        vars(value).update({name: None for name, item in vars(value).items() if is_heavy(item)})
-
-
-class Reader:
-    """Unpickles a state into the objects of a fresh one."""
-
-    def __init__(
-        self,
-        origin: Origin,
-        codec: Codec,
-        fixtures: Mapping[str, Any],
-        homes: Mapping[str, Any],
-        blob: Callable[[str], Any],
-        used: Collection[int] | None,
-        refilled: Collection[int],
-        find: Callable[[str], Any],
-    ) -> None:
-        """Hold on to no more of the fresh state than is `used`, so that it can be freed."""
-        self.blob, self._find = blob, find
-        numbered = dict(enumerate(origin.objects()))
-        kept = numbered if used is None else {number: numbered.get(number) for number in used}
-        self._places: dict[Any, Any] = {**kept, **homes}
-        for number in refilled:
-            _release(numbered.get(number))
-        ops = {
-            "fresh": self.fresh,
-            "new": object.__new__,
-            "set_attributes": _set_attributes,
-            "set_cells": _set_cells,
-            "function": _function,
-            "set_each": _set_each,
-            **array_ops(self.array, codec.ops(self)),
-        }
-        self._named = {**fixtures, **{f"op:{name}": op for name, op in ops.items()}}
-
-    def array(self, digest: str, dtype: Any, shape: tuple[int, ...]) -> Any:
-        return self.blob(digest).view(dtype).reshape(shape)
-
-    def fresh(self, home: tuple[str | int, str]) -> Any:
-        place, kind = home
-        if type(found := self._places.get(place)).__name__ != kind:
-            raise UsageError(
-                f"The checkpoint expects a {kind} where init_optimizer_state now gives a "
-                f"{type(found).__name__}. Resume with the library versions of the first attempt."
-            )
-        return found
-
-    def loads(self, pickled: bytes) -> list[Any]:
-        """Return the values that `Writer.dumps` was given."""
-        named, find, stream = self._named, self._find, io.BytesIO(pickled)
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str | tuple[str, Any]) -> Any:
-                return named[name] if isinstance(name, str) else find(name[0])
-
-        unpickler, values = Unpickler(stream), []
-        while stream.tell() < len(pickled):
-            values.append(unpickler.load())
-        return values

@@ -13,14 +13,14 @@ import numpy as np
 from algoray.runner.checkpoint.blobs import BlobWriter, Fetch, read_blob
 from algoray.runner.checkpoint.holders import PLAIN
 from algoray.runner.checkpoint.own_state import Change, Changes, OwnState
-from algoray.runner.checkpoint.sharing import Span, View, span_of_array, views_among
-from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE, Codec, Origin, Reader, Writer
+from algoray.runner.checkpoint.sharing import Sharing, Span, span_of_array, views_among
+from algoray.runner.checkpoint.snapshot import SUBMISSION_PACKAGE, Codec, Origin, Writer
+from algoray.runner.checkpoint.unpickling import Reader
 from algoray.runner.errors import UsageError
 from algoray.runner.system.peers import Peers
 from algoray.runner.trainer import State
 
 SHARDED = "sharded"
-Views = Mapping[int, View]
 
 
 class StateFiles:
@@ -54,10 +54,11 @@ class StateFiles:
         """Write this rank's arrays, and return what the checkpoint's contents must say of all."""
         found = self._own.changes(partial(self._can_store, state))
         with closing(BlobWriter(checkpoint, self._peers)) as blobs:
-            codec, writer, parts = self._pickled(state, found, blobs.add, {})
-            if views := views_among(self._spans(state, writer)):
+            codec, writer, parts = self._pickled(state, found, blobs.add, Sharing())
+            sharing = Sharing(views_among(self._spans(state, writer)), writer.addresses())
+            if sharing.views or sharing.addresses:
                 # That is rare, and shows only now. The arrays are stored by content, so once.
-                codec, writer, parts = self._pickled(state, found, blobs.add, views)
+                codec, writer, parts = self._pickled(state, found, blobs.add, sharing)
             shared, own = (blobs.add(partial(np.frombuffer, part, np.uint8)) for part in parts)
             index = blobs.finish()
         codec.save_sharded(checkpoint / SHARDED)
@@ -82,16 +83,16 @@ class StateFiles:
         return {**self._own.homes(), **codec.homes(state)}
 
     def _writer(
-        self, codec: Codec, state: State, add_blob: Callable[[Fetch], str], views: Views
+        self, codec: Codec, state: State, add_blob: Callable[[Fetch], str], sharing: Sharing
     ) -> Writer:
         fixtures, homes = {**self._fixtures, **codec.fixtures(state)}, self._homes(codec, state)
-        return Writer(self._origin, codec, fixtures, homes, add_blob, self._own.name_of, views)
+        return Writer(self._origin, codec, fixtures, homes, add_blob, self._own.name_of, sharing)
 
     def _pickled(
-        self, state: State, found: Changes, add_blob: Callable[[Fetch], str], views: Views
+        self, state: State, found: Changes, add_blob: Callable[[Fetch], str], sharing: Sharing
     ) -> tuple[Codec, Writer, list[bytes]]:
         codec = self._codec()
-        writer = self._writer(codec, state, add_blob, views)
+        writer = self._writer(codec, state, add_blob, sharing)
         shared, own = codec.contents(state)
         beside = [tuple(change) for change in found.changes], found.in_place
         generators = random.getstate(), np.random.get_state()
@@ -101,7 +102,7 @@ class StateFiles:
         if all(isinstance(part, PLAIN) for part in value):
             return True
         try:
-            self._writer(self._codec(), state, lambda fetch: "", {}).dumps(None, value)
+            self._writer(self._codec(), state, lambda fetch: "", Sharing()).dumps(None, value)
         except Exception:
             return False
         return True

@@ -185,6 +185,25 @@ KEPT = {
             VIEWS[1] += 1
             return [weight.sum().item() for weight in model.parameters()]
         """,
+    "keys that are addresses": """
+        BY_ID = {}
+        class Holder:
+            def __init__(self, model):
+                self.first = {id(weight): 0 for weight in model.parameters()}
+                self.bound = types.MethodType(Holder.__init__, self)
+        def init(model):
+            BY_ID.update({id(weight): torch.zeros(()) for weight in model.parameters()})
+            return {"holder": Holder(model), "groups": [{}], "late": {}}
+        def step(state, model):
+            for owner in (*model.parameters(), *model.modules(), state["groups"][0]):
+                state["late"][id(owner)] = state["late"].get(id(owner), 0) + 1
+            for weight in model.parameters():
+                state["holder"].first[id(weight)] += 1
+                BY_ID[id(weight)] += 1
+                if weight.data_ptr() >= 2**40:
+                    state["late"][weight.data_ptr()] = state["late"].get(weight.data_ptr(), 0) + 1
+            return [[*table.values()] for table in (BY_ID, state["late"], state["holder"].first)]
+        """,
     "tools that are made again": """
         import threading
         LOG, COMPILED, UNUSED, LOCK = None, {}, (n for n in range(9)), None
