@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from algoray.algorithms import micro_batches
-    from algoray.api import load_workload, local_ray, mesh, run, sweep, trainable
+    from algoray.api import compare, load_workload, local_ray, mesh, run, sweep, trainable
     from algoray.runner import spec
     from algoray.runner.errors import AlgorayError, TrialError, UsageError
     from algoray.runner.records.result import Result
@@ -24,6 +24,7 @@ __all__ = [
     "SweepResult",
     "TrialError",
     "UsageError",
+    "compare",
     "load_checkpoint",
     "load_results",
     "load_workload",

@@ -5,15 +5,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from algoray.runner import frameworks, spec
-from algoray.runner.facts import Framework
+from algoray.runner.facts import Framework, Size
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.records.result import Result
 from algoray.workloads.registry import build_workload, find_facts
 
 if TYPE_CHECKING:
+    from algoray.scoring.api import Comparison
     from algoray.trials.sweep.summary import SweepResult
 
 PathLike = str | os.PathLike[str]
@@ -54,9 +55,27 @@ def sweep(
     list of points or a dict of ranges. A trial that fails is among the results, and raises nothing.
     """
     from algoray.launch.sweep import configure, run_sweep
+    from algoray.trials.sweep.config import SweepConfig
 
     given = _given(options, workloads=workloads, framework=framework, submission=submission)
-    return run_sweep(configure(given, config), quiet=quiet)
+    return run_sweep(configure(given, config, SweepConfig), quiet=quiet)
+
+
+def compare(
+    workloads: PathLike | Sequence[str] | None = None,
+    *,
+    pdf: PathLike | None = None,
+    config: PathLike | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> "Comparison":
+    """Tune entrants and a baseline equally and judge them on fresh seeds, or analyse a folder.
+
+    The options are the flags of `algoray compare`, with underscores.
+    """
+    from algoray.launch.compare import compare_given
+
+    return compare_given(_given(options, workloads=workloads), config, pdf, quiet=quiet)
 
 
 def trainable(
@@ -113,7 +132,7 @@ def load_workload(
     name: str,
     framework: Framework,
     *,
-    size: Literal["full", "tiny"] = "full",
+    size: Size = "full",
     use_specaug: bool = True,
 ) -> spec.Workload:
     """Return the object that submissions see; it needs neither Ray nor data.

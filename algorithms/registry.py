@@ -10,7 +10,7 @@ from typing import Any
 from algoray.algorithms.algorithm import Algorithm
 from algoray.algorithms.migration import migration
 from algoray.algorithms.optimizer import installed_optimizer
-from algoray.algorithms.step.arguments import merged_point
+from algoray.algorithms.step.arguments import merged_point, trials_point
 from algoray.algorithms.step.passes import data_selection
 from algoray.algorithms.step.recipe import check_hyperparameter
 from algoray.algorithms.step.refusal import RefusalError
@@ -85,7 +85,7 @@ def built_in(name: str, framework: Framework, make: Any = None) -> Submission:
     ) -> Any:
         if algorithm:
             on_benchmark = workload.facts.differences is not None
-            given = merged_point({}, hyperparameters)
+            given = trials_point(workload, make, {}, hyperparameters)
             if workload.default_dropout_rate is None:
                 given.setdefault("dropout_rate", None)  # The user's model keeps its own.
             hyperparameters = algorithm.point(given, framework, on_benchmark)

@@ -11,6 +11,7 @@ Framework: TypeAlias = Literal["jax", "pytorch"]
 Ruleset: TypeAlias = Literal["self", "external"]
 # Whether the official runner's faults that shape training are kept or mended.
 Faults: TypeAlias = Literal["keep", "fix"]
+Size: TypeAlias = Literal["full", "small", "tiny"]
 Model = TypeVar("Model")
 
 OFFICIAL_GPUS = 4
@@ -110,6 +111,10 @@ class Facts(Generic[Model]):
     model: Model
     # Makes the tiny size from the full one.
     shrink: Callable[["Facts[Model]"], "Facts[Model]"]
+    # Makes a size between the two, where there is one.
+    small: Callable[["Facts[Model]"], "Facts[Model]"] | None = None
+    # The model's sizes that a search space may vary, each with what gives the model of a value.
+    sizes: Mapping[str, Callable[[Model, int], Model]] = field(default_factory=dict)
     kind: Literal["scored", "variant", "development"] = "scored"
     official_faults: Faults = "keep"
     # None where the official runner has no such workload.
@@ -136,6 +141,12 @@ class Facts(Generic[Model]):
     @property
     def keeps_faults(self) -> bool:
         return self.official_faults == "keep"
+
+    def resized(self, sizes: Mapping[str, int]) -> "Facts[Model]":
+        model = self.model
+        for name, value in sizes.items():
+            model = self.sizes[name](model, value)
+        return replace(self, model=model) if sizes else self
 
     def in_framework(self, framework: Framework | None) -> "Facts[Model]":
         """Return the facts with the data that this framework trains on."""

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
-from algoray.scoring.options import listed
+from algoray.scoring.options import ScoreOptions, listed
+from algoray.scoring.rank.experiments import Findings, Question, read_experiments
 from algoray.scoring.rank.scoreboard import Scoreboard, score_folder
 from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root
+from algoray.scoring.show import verdicts
 from algoray.scoring.show.tables import Format, format_table
 from algoray.scoring.versions import Measure
 
@@ -28,6 +32,29 @@ class Scores(dict[str, Any]):
     def table(self, format: Format = "markdown") -> str:
         """Return what `algoray score --format` prints."""
         return format_table(self._board, format)
+
+
+class Comparison(dict[str, Any]):
+    """What `algoray compare --json` prints."""
+
+    def __init__(self, findings: Findings, **more: Any) -> None:
+        super().__init__(verdicts.as_dict(findings) if findings.experiments else {}, **more)
+        self.findings = findings
+
+    def table(self, format: str = "markdown") -> str:
+        """Return what `algoray compare --format` prints."""
+        return verdicts.format_tables(self.findings, format)
+
+
+def analyse(root: PathLike, question: Question, pdf: PathLike | None, **more: Any) -> Comparison:
+    """Compare the trials in a folder, and save the figures if `pdf` names a folder for them."""
+    with local_root(root) as folder:
+        findings = read_experiments(folder, question)
+    if pdf:
+        from algoray.scoring.show.report import write_figures
+
+        write_figures(findings, Path(pdf).expanduser())
+    return Comparison(findings, **more)
 
 
 def score(root: PathLike, **options: Any) -> Scores:
@@ -62,7 +89,15 @@ def make_report(
     with local_root(root, (*RECORDS, EVERYTHING)) as folder:
         board = score_folder(folder, **options)
         figures = Path(pdf).expanduser() if pdf else None
-        return board.warnings, write_report(board, page, figures, x_axis)
+        findings = Findings([])
+        if any(trial.purpose for trial in board.group.trials):
+            chosen = ScoreOptions.of(options)
+            question = Question(
+                submissions=chosen.submissions or (), workloads=chosen.workloads or ()
+            )
+            with suppress(UsageError):  # Only one entrant may have been asked for.
+                findings = read_experiments(folder, question)
+        return board.warnings, write_report(board, page, figures, x_axis, findings)
 
 
 def load_results(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from algoray.runner.errors import UsageError
 from algoray.runner.records.conditions import Target
 
 
@@ -40,3 +41,28 @@ class Objective:
 
     def __str__(self) -> str:
         return f"{self.at} {self.column.removeprefix('validation/')}"
+
+
+_ENDINGS = {
+    "min": ("loss", "wer", "ppl", "error"),
+    "max": ("accuracy", "ssim", "bleu", "precision"),
+}
+
+
+def named_objective(name: str | None, target: Target, mode: str | None, at: str) -> Objective:
+    """Return the objective that the user has named, or else that of the target's metric."""
+    name = (name or target.metric).strip()
+    column = name if "/" in name else f"validation/{name}"
+    split, _, metric = column.partition("/")
+    if split not in ("train", "validation", "test"):
+        raise UsageError(f"--objective cannot be {name!r}. Name a metric, such as validation/loss.")
+    if metric == target.metric:
+        mode = mode or Objective.of_target(target).mode
+    ending = metric.rpartition("_")[2]
+    mode = mode or next((each for each, endings in _ENDINGS.items() if ending in endings), None)
+    if mode is None:
+        raise UsageError(
+            f"It is unclear whether {name!r} is better high or low. Check its spelling, or "
+            "give --objective-mode max or min."
+        )
+    return Objective(column, mode, at)

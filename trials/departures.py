@@ -31,8 +31,10 @@ def of_plan(plan: Plan) -> Iterator[str]:
         yield "evaluation: none"
     if config.precision != "tf32":
         yield f"precision: {config.precision}, not tf32"
-    if config.size == "tiny":
-        yield "size: tiny"
+    if config.size != "full":
+        yield f"size: {config.size}"
+    for name, value in config.model_sizes.items():
+        yield f"size: {name} {value}"
     if config.synthetic:
         yield "data: synthetic"
     if config.batch_size:

@@ -26,7 +26,11 @@ _BUILT_IN = Traits(("jax", "pytorch"), pmap=False, old=False, may_shard=True)
 
 def has_official_pace(options: Options, facts: Facts[Any]) -> bool:
     """Say whether the budget is one of the benchmark's, which were set on the official machine."""
-    return facts.kind != "development" and options.size == "full"
+    return (
+        facts.kind != "development"
+        and options.size == "full"
+        and not getattr(options, "model_sizes", None)
+    )
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,8 @@ class Plan:
     def official_facts(self) -> Facts[Any]:
         """The workload, without the target and the step hint that the options may give it."""
         config = self.config
-        return find_facts(config.workload, config.size, config.official_faults, config.framework)
+        found = find_facts(config.workload, config.size, config.official_faults, config.framework)
+        return found.resized(config.model_sizes)
 
     @property
     def facts(self) -> Facts[Any]:
@@ -197,7 +202,7 @@ class Plan:
 
     def fit_batch(self, asked: int) -> int:
         """Return the batch size to use where the submission asks for this one."""
-        return min(asked, self.facts.batch_size) if self.config.size == "tiny" else asked
+        return min(asked, self.facts.batch_size) if self.config.size != "full" else asked
 
     def known_batch_size(self) -> int | None:
         """Return the batch size, if that is clear without importing the submission."""

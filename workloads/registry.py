@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 from algoray.runner.errors import UsageError, require_modules, unknown
-from algoray.runner.facts import Facts, Faults, Framework, Setup
+from algoray.runner.facts import Facts, Faults, Framework, Setup, Size
 from algoray.runner.frameworks import family, require_framework
 from algoray.workloads.common.workload import BaseWorkload
 from algoray.workloads.custom import loading
@@ -38,17 +38,17 @@ def all_facts() -> list[Facts[Any]]:
 
 def find_facts(
     name: str,
-    size: Literal["full", "tiny"] = "full",
+    size: Size = "full",
     official_faults: Faults = "keep",
     framework: Framework | None = None,
 ) -> Facts[Any]:
     """Return the facts of a workload or variant, or of a user's own by its path or name."""
-    if size not in ("full", "tiny"):
-        raise UsageError(f"Unknown size {size!r}. Choose from: full, tiny.")
+    if size not in get_args(Size):
+        raise unknown("size", size, get_args(Size))
     if (base := base_name(name)) in base_names() and not name.lower().endswith(".py"):
         for facts in _listed(base):
             if facts.name == name:
-                sized = facts.shrink(facts) if size == "tiny" else facts
+                sized = _of_size(facts, size)
                 return replace(sized, official_faults=official_faults).in_framework(framework)
     elif origin := loading.find_origin(name):
         own = facts_of(origin)
@@ -57,8 +57,19 @@ def find_facts(
                 f"The name {own.name!r} would be taken for {base} or a variant of it. Begin it "
                 f"otherwise, as in my_{own.name}."
             )
-        return replace(own, official_faults=official_faults)
+        return replace(
+            own if size == "tiny" else _of_size(own, size), official_faults=official_faults
+        )
     raise unknown("workload", name, [*(facts.name for facts in all_facts()), *loading.installed()])
+
+
+def _of_size(facts: Facts[Any], size: Size) -> Facts[Any]:
+    if size == "full":
+        return facts
+    if (change := facts.shrink if size == "tiny" else facts.small) is None:
+        having = ", ".join(other.name for other in all_facts() if other.small)
+        raise UsageError(f"{facts.name} has no --size small; {having} has. Use full or tiny.")
+    return change(facts)
 
 
 def distinct_names(given: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from algoray import __version__
 
 _COMMANDS = {
+    "compare": ("compare:compare", "Find out whether an optimizer beats a tuned baseline."),
     "run": ("run:run", "Train one submission on one workload."),
     "sweep": ("sweep:sweep", "Run the studies and trials that a score needs."),
     "calibrate": ("calibrate:calibrate", "Compare this hardware's pace with the official one."),

@@ -87,6 +87,6 @@ def _from_optimizer(
             f"Not copied, though {reference.home} imports them: {', '.join(imported)}. "
             "Keep them in the folder from which you run the submission, or paste them into it."
         )
-    if re.search(rb"^\s*(import|from) algoray\b", code, re.MULTILINE):
+    if code and re.search(rb"^\s*(import|from) algoray\b", code, re.MULTILINE):
         print(f"{reference.home} imports algoray, which the official runner lacks. Take that out.")
     return written

@@ -23,10 +23,11 @@ FIRST = Group("Start here", sort_key=0)
 _SUBJECTS = {
     FIRST: (
         "submission optimizer framework hparams set search_space objective max_steps seed out "
-        "in_process resume time_scale"
+        "in_process resume time_scale baseline"
     ),
     Group("Tuning", sort_key=1): (
-        "ruleset studies trials grid seeds objective_at objective_mode prune scheduler search"
+        "ruleset studies trials grid seeds objective_at objective_mode prune scheduler search "
+        "group_by"
     ),
     Group("Cost", sort_key=2): (
         "dry_run max_concurrent time_limit max_gpu_hours give_up gpus_per_trial micro_batches"
@@ -37,7 +38,7 @@ _SUBJECTS = {
     ),
     Group("Results and checkpoints", sort_key=4): (
         "name study trial overwrite stored_code init_from keep_checkpoints checkpoint_every "
-        "wandb profile config json"
+        "wandb profile config json format pdf"
     ),
     Group("Data", sort_key=5): "data_dir synthetic local_cache loader_workers loader_placement",
     Group("Where it runs", sort_key=6): (

@@ -8,7 +8,7 @@ from algoray.cli.options import Repeated, Switch, output_kept_for_json, with_opt
 from algoray.runner.options.config import RunConfig
 
 
-@with_options(RunConfig)
+@with_options(RunConfig, without=("model_sizes",))
 def run(
     workload: str | None = None,
     *,

@@ -11,6 +11,7 @@ from algoray.runner.errors import AlgorayError, UsageError
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.records.result import Result
 from algoray.runner.system import storage
+from algoray.trials import varied
 from algoray.trials.driver import console
 from algoray.trials.driver.layout import Node, lay_out, this_machine
 from algoray.trials.driver.monitor import Launcher
@@ -78,7 +79,7 @@ def plan_trial(config: RunConfig) -> Plan:
 
 
 def run_config(config: RunConfig, *, quiet: bool = False) -> Result:
-    plan = plan_trial(config)
+    plan = plan_trial(varied.with_conditions(config))
     if config.trial != "next":
         return run_plan(plan, quiet=quiet)
     if plan.config.resume or plan.config.overwrite:

@@ -5,9 +5,9 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 from algoray.launch.run import LOG, check_here, known_nodes, launcher_for, to_install, trains_here
 from algoray.runner.errors import UsageError, WorkerLostError
@@ -15,13 +15,14 @@ from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.options.config import WAIT_S, build_config, read_options
 from algoray.runner.options.hyperparameters import read_assignments
 from algoray.runner.wording import counted
+from algoray.trials import varied
 from algoray.trials.driver import interrupts
 from algoray.trials.driver.console import live_display
 from algoray.trials.driver.layout import Node, choose_layout, lay_out, side_by_side
 from algoray.trials.driver.monitor import Launcher
 from algoray.trials.driver.planning import find_submission, resolve_options
 from algoray.trials.messages import Layout
-from algoray.trials.plan import Plan
+from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep, SweepConsole
 from algoray.trials.sweep.folders import WorkloadFolders, was_swept
@@ -32,17 +33,20 @@ from algoray.trials.sweep.summary import SweepResult, summarise
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
 _COUNT_NODES_EVERY_S = 2.0
+Config = TypeVar("Config", bound=SweepConfig)
 
 
-def configure(given: Mapping[str, Any], file: str | os.PathLike[str] | None) -> list[SweepConfig]:
+def configure(
+    given: Mapping[str, Any], file: str | os.PathLike[str] | None, model: type[Config]
+) -> list[Config]:
     """Return a configuration for each submission and optimizer that is named."""
-    kinds, stored = ("submission", "optimizer"), read_options(file, SweepConfig)
+    kinds, stored = ("submission", "optimizer"), read_options(file, model)
     source = given if any(kind in given for kind in kinds) else stored
     named = [(kind, each) for kind in kinds for each in _listed(source.get(kind))]
     fixed = read_assignments(stored.get("set")) | read_assignments(given.get("set"))
     shared = {k: v for k, v in {**stored, **given, "set": fixed}.items() if k not in kinds}
-    return [build_config(SweepConfig, {**shared, kind: each}) for kind, each in named] or [
-        build_config(SweepConfig, shared)
+    return [build_config(model, {**shared, kind: each}) for kind, each in named] or [
+        build_config(model, shared)
     ]
 
 
@@ -52,7 +56,8 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _plan_sweeps(configs: Sequence[SweepConfig]) -> list[SweepPlan]:
+def resolved_submissions(configs: Sequence[Config]) -> list[tuple[Config, SubmissionSource, bool]]:
+    """Return each one's resolved options, its submission, and whether this machine will train."""
     submissions = [find_submission(config) for config in configs]
     local = trains_here(configs[0]) and not configs[0].dry_run
     # A built-in algorithm runs in either framework, and takes that of the others.
@@ -62,33 +67,38 @@ def _plan_sweeps(configs: Sequence[SweepConfig]) -> list[SweepPlan]:
         if e.bundle or e.optimizer
     ]
     alike: dict[str, Any] = {"framework": own[0]} if own else {}
-    sweeps = [
-        plan_sweep(
-            resolve_options(config.changed(**alike), submission, local=local),
-            submission,
-            local=local,
-        )
+    found = [
+        (resolve_options(config.changed(**alike), submission, local=local), submission, local)
         for config, submission in zip(configs, submissions, strict=True)
     ]
-    if len({each.name for each in sweeps}) < len(sweeps):
+    names = [config.name or submission.name for config, submission, _ in found]
+    if len(set(names)) < len(names):
         raise UsageError(
-            f"Two submissions would share a folder: {', '.join(each.name for each in sweeps)}. "
+            f"Two submissions would share a folder: {', '.join(names)}. "
             "Leave --name out, rename one, or sweep them one at a time."
         )
-    return sweeps
+    return found
+
+
+def packages_of(sweeps: Sequence[SweepPlan]) -> list[str]:
+    own = (each for each in sweeps if each.submission.bundle)
+    return [line for each in own for line in to_install(each.config, each.submission)]
 
 
 def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepResult:
-    began, sweeps = time.monotonic(), _plan_sweeps(configs)
+    began = time.monotonic()
+    sweeps = [plan_sweep(c, each, local=local) for c, each, local in resolved_submissions(configs)]
     config, search = sweeps[0].config, _search(sweeps[0].config)
     groups = {
         f"{d.name}/{w}" if len(sweeps) > 1 else w: (d, w) for d in sweeps for w in d.workloads
     }
     if config.dry_run:
         trials = [
-            SweepTrial(plan, group=name) for name, (d, w) in groups.items() for plan in d.plans(w)
+            SweepTrial(plan, group=varied.group_name(name, plan))
+            for name, (each, workload) in groups.items()
+            for plan in each.plans(workload)
         ]
-        return summarise(config, trials, *_likely_hardware(config))
+        return summarise(config, trials, *likely_hardware(config))
     with ExitStack() as stack:
         # Submissions get one seed, so that they are compared on the same weights and batches.
         leading: dict[str, WorkloadFolders] = {}
@@ -100,22 +110,41 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             leading.setdefault(workload, opened[name])
         folders = [opened[name] for name in groups]
         trials = [trial for workload in folders for trial in workload.trials]
-        if not (firsts := list({t.group: t.plan for t in trials if not t.result}.values())):
-            return summarise(config, trials, *_likely_hardware(config))
+        if not (firsts := _first_plans(folders)):
+            return summarise(config, trials, *likely_hardware(config))
         for plan in firsts:
             Objective.of(config, plan)
             check_here(plan)
-        packages = [
-            line
-            for each in sweeps
-            if each.submission.bundle
-            for line in to_install(each.config, each.submission)
-        ]
-        launcher = stack.enter_context(launcher_for(config, packages, folders[0].store.path / LOG))
-        left = sum(not trial.result for trial in trials)
-        layout, at_once = _share_out(config, firsts, launcher, left)
+        log = folders[0].store.path / LOG
+        launcher = stack.enter_context(launcher_for(config, packages_of(sweeps), log))
+        stopped_by = run_trials(sweeps, folders, launcher, began, quiet=quiet, search=search)
+    return summarise(config, trials, *likely_hardware(config), stopped_by)
+
+
+def _first_plans(folders: Sequence[WorkloadFolders]) -> list[Plan]:
+    """Return a plan for each group that has trials left."""
+    left = (trial for workload in folders for trial in workload.trials if not trial.result)
+    return list({trial.group: trial.plan for trial in left}.values())
+
+
+def run_trials(
+    sweeps: Sequence[SweepPlan],
+    folders: Sequence[WorkloadFolders],
+    launcher: Launcher,
+    began: float,
+    *,
+    quiet: bool,
+    search: Search | None = None,
+    plan_more: Callable[[], None] | None = None,
+) -> str | None:
+    """Run the trials that are left, and return the option that stopped them early, if one did."""
+    config = sweeps[0].config
+    left = sum(not trial.result for workload in folders for trial in workload.trials)
+    layout, at_once = _share_out(config, _first_plans(folders), launcher, left)
+    with ExitStack() as stack:
         view = QuietSweep() if quiet else SweepConsole(stack.enter_context(live_display()))
-        view.say(f"Sweeping {counted(left, 'trial')}, up to {at_once} at once, each on {layout}.")
+        what = f"{'Starting with' if plan_more else 'Sweeping'} {counted(left, 'trial')}"
+        view.say(f"{what}, up to {at_once} at once, each on {layout}.")
         signals = stack.enter_context(interrupts.caught())
 
         @functools.lru_cache(1)
@@ -132,6 +161,7 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             layout.devices * layout.gpu_share,
             began,
             search,
+            plan_more,
         )
         if config.in_process:
             _run_in_turn(scheduler, launcher, layout)
@@ -141,7 +171,7 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             # No other sweep under this root has the name at the same time.
             digest = hashlib.sha256(f"{[(d.name, d.workloads) for d in sweeps]}".encode())
             name = f"{sweeps[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
-            tune_all(scheduler, name, layout, packages)
+            tune_all(scheduler, name, layout, packages_of(sweeps))
     if signals.number:
         raise interrupts.Interrupted(signals.number, f"Stopped. {_way_on(config)}")
     if scheduler.mistake:
@@ -151,7 +181,7 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
             f"No trial could get {layout} within {config.wait_for_nodes or WAIT_S:g} s "
             "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
         )
-    return summarise(config, trials, *_likely_hardware(config), scheduler.stopped_by)
+    return scheduler.stopped_by
 
 
 def _way_on(config: SweepConfig) -> str:
@@ -169,7 +199,7 @@ def _search(config: SweepConfig) -> Search | None:
     return search.Searchers(config) if config.search else None
 
 
-def _likely_hardware(config: SweepConfig) -> tuple[float, int]:
+def likely_hardware(config: SweepConfig) -> tuple[float, int]:
     """Return a trial's GPUs and the trials at once: here, else on one machine like the official."""
     on_gpus = config.changed(device="gpu", accelerator=None)
     here = [node for node in known_nodes(config) or () if node.gpus]

@@ -41,10 +41,13 @@ def merged_point(defaults: Mapping[str, Any], hyperparameters: Any) -> dict[str,
 
 
 def trials_point(
-    workload: Any, defaults: Mapping[str, Any], hyperparameters: Any
+    workload: Any, make: Any, defaults: Mapping[str, Any], hyperparameters: Any
 ) -> dict[str, Any]:
     """Return the merged point; a runner sees only the hyperparameters, so it is told the rest."""
     point = merged_point(defaults, hyperparameters)
+    for name in getattr(workload, "runners_hyperparameters", ()):
+        if name in point and name not in inspect.signature(make).parameters:
+            del point[name]
     if defaults.get("dropout_rate") is not None and hasattr(workload, "ask_dropout_rate"):
         workload.ask_dropout_rate(point["dropout_rate"])
     return point
@@ -221,6 +224,8 @@ class OptimizerCall:
                 f"{self.name} took {', '.join(dropped)} into its **kwargs, and shows no trace of "
                 "it, so it probably changes nothing. Is it misspelt?",
             )
+        if observer := getattr(workload, "observer", None):
+            observer.takes_rate = self.rate_name is not None
         values = {**self.defaults, **self.arguments}
         left_out = (*dropped, *self.offered, self.rate_name)
         return {"learning_rate": self.peak} | {n: v for n, v in values.items() if n not in left_out}

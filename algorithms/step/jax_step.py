@@ -185,7 +185,7 @@ def initial_state(
     hyperparameters: Any,
 ) -> tuple[dict[str, Any], JaxStep]:
     """Return the `optimizer_state` of a new trial; the official runner saves its first item."""
-    point = trials_point(workload, defaults, hyperparameters)
+    point = trials_point(workload, make, defaults, hyperparameters)
     step = JaxStep(make, point, workload, model_params, model_state)
     report_setup(workload, step.caller.in_effect, step.caller.note)
     return step.first_state(model_params), step

@@ -426,7 +426,7 @@ def initial_state(
 ) -> dict[str, Any]:
     """Return the `optimizer_state` of a new trial."""
     step = TorchStep(
-        make, trials_point(workload, defaults, hyperparameters), workload, model_params
+        make, trials_point(workload, make, defaults, hyperparameters), workload, model_params
     )
     report_setup(workload, step.in_effect, step.note)
     return step.as_state()

@@ -53,6 +53,7 @@ class _Sequences(RowSource):
         for split in ("eval_train", "validation"):
             most = data.eval_limit or EVALUATED[split]
             sizes[split] = min(sizes.get(split, most), most)
+        sizes["train"] = min(sizes["train"], data.train_limit or sizes["train"])
         super().__init__(sizes)
         self._streams, self._data = streams, data
 
@@ -93,6 +94,8 @@ class WebText:
     vocabulary: int = VOCABULARY
     # The most sequences of any split that are evaluated.
     eval_limit: int | None = None
+    # The most sequences that are trained on.
+    train_limit: int | None = None
 
     def open(self, data_dir: Path) -> Source:
         cache = Cache.open(data_dir, CORPUS.name, CORPUS.revision)

@@ -11,7 +11,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from algoray.runner.errors import UsageError, unknown
-from algoray.runner.facts import Faults, Framework
+from algoray.runner.facts import Faults, Framework, Size
 from algoray.runner.options.hyperparameters import Point, check_point, overlaid, read_assignments
 from algoray.runner.options.user_files import read_document
 
@@ -183,8 +183,8 @@ class Options(Placement, frozen=True):
     """End the trial once the validation target is met."""
     precision: Literal["tf32", "float32", "bf16"] = "tf32"
     """The precision of matrix products."""
-    size: Literal["full", "tiny"] = "full"
-    """`tiny` is the same code with small dimensions."""
+    size: Size = "full"
+    """`tiny` tries the code in seconds; `small` is for experiments of minutes on one GPU."""
     official_faults: Faults = "keep"
     """`keep` trains as the official runner does, faults included; `fix` mends them."""
     synthetic: bool = False
@@ -231,6 +231,8 @@ class RunConfig(Options, frozen=True):
     """The number in the study folder's name."""
     trial: Count | Literal["next"] = 1
     """The number in the trial folder's name; `next` takes the next free one."""
+    # What the point's `width` and the like have come to.
+    model_sizes: dict[str, Count] = Field(default_factory=dict)
     _only_set: bool = pydantic.PrivateAttr(default=False)
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, Literal
 ROLES: dict[Literal["condition", "setting", "neither"], tuple[str, ...]] = {
     "condition": (
         *("workload", "workloads", "size", "synthetic", "target", "official_faults", "data_dir"),
-        *("ruleset", "budget", "step_hint", "max_steps", "init_from"),
+        *("ruleset", "budget", "step_hint", "max_steps", "init_from", "model_sizes"),
         # These make up the clock, in part through the devices that they lead to.
         *("time_scale", "gpus_per_trial", "device", "accelerator", "workers"),
         *("devices_per_worker", "nodes", "gpus_per_node"),
@@ -29,7 +29,7 @@ ROLES: dict[Literal["condition", "setting", "neither"], tuple[str, ...]] = {
         *("overwrite", "resume", "stored_code"),
         *("search_space", "studies", "trials", "grid", "seeds", "scheduler", "search"),
         *("objective", "objective_at", "objective_mode", "prune", "give_up"),
-        *("max_concurrent", "time_limit", "max_gpu_hours", "dry_run"),
+        *("max_concurrent", "time_limit", "max_gpu_hours", "dry_run", "baseline", "group_by"),
     ),
 }
 # No score reads the test split, and the official preparation trains its own tokenizer too.
@@ -59,6 +59,8 @@ class Task:
     # `own` is the whole data that the workload is defined on.
     data: Literal["own", "synthetic", "other"] = "own"
     data_digest: str = ""
+    # Where they are not the workload's own, as in "width 128".
+    model_sizes: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Length:
     step_hint: int | None = None
     # A limit that schedules know nothing of.
     max_steps: int | None = None
+    # Only where a point has set it, and the steps with it.
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -136,10 +140,16 @@ def conditions_of(
             budget_s=config.get("budget"),
             step_hint=step_hint,
             max_steps=None if max_steps == step_hint else max_steps,
+            batch_size=config["batch_size"] if _point_sets_batch(config) else None,
         ),
         first_weights=first_weights,
         clock=_clock(record, departures, checked),
     )
+
+
+def _point_sets_batch(config: Mapping[str, Any]) -> bool:
+    size = config.get("batch_size")
+    return bool(size) and (config.get("hparams") or {}).get("batch_size") == size
 
 
 def _digest(texts: Iterable[str]) -> str:
@@ -161,11 +171,14 @@ def _task(record: Mapping[str, Any], departures: Iterable[str], data_digest: str
         data, data_digest = "other", f"{_digest(changes)}:{data_digest}"
     else:
         # The official data is the same from whichever source it was prepared.
-        data, data_digest = "own", data_digest if code else ""
+        # The text of `chars` is that of the installed Python.
+        may_differ = code or record["workload"] == "chars"
+        data, data_digest = "own", data_digest if may_differ else ""
     # Version 1 had no such option, and always mended the faults.
     faults = config.get("official_faults") or ("fix" if record["format_version"] == 1 else "keep")
     size = config.get("size") or "full"
-    return Task(record["workload"], target, size, faults, code, data, data_digest)
+    sizes = ", ".join(f"{k} {v}" for k, v in sorted((config.get("model_sizes") or {}).items()))
+    return Task(record["workload"], target, size, faults, code, data, data_digest, sizes)
 
 
 def _counted(devices: Iterable[object]) -> str:

@@ -39,6 +39,7 @@ class StepObserver:
 
     def __init__(self, hold: Callable[[Any], Any]) -> None:
         self.hyperparameters: dict[str, Any] = {}
+        self.takes_rate = False
         self._hold = hold
         self._losses: list[tuple[int, Any]] = []
         self._stride = 1

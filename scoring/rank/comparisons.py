@@ -55,6 +55,11 @@ class Comparison:
     def conditions(self) -> str:
         return ", ".join(self.labels.values())
 
+    @property
+    def varied(self) -> str:
+        """Those conditions that a search space has set."""
+        return ", ".join(self.labels[n] for n in ("model_sizes", "batch_size") if n in self.labels)
+
 
 def group_by_conditions(
     trials: Iterable[Trial], *, allow_mixed: bool = False, benchmark: bool = False
@@ -91,6 +96,8 @@ def _deviations(conditions: Conditions) -> _Labels:
     facts, labels = built_in_facts(task.workload), {}
     if task.size != "full":
         labels["size"] = task.size
+    if task.model_sizes:
+        labels["model_sizes"] = task.model_sizes
     if task.data != "own":
         labels["data"] = "synthetic" if task.data == "synthetic" else "other data"
     # A smaller size has a target of its own.
@@ -104,6 +111,8 @@ def _deviations(conditions: Conditions) -> _Labels:
     )
     if length.budget_s not in (None, own_budget_s):
         labels["budget"] = f"budget {length.budget_s:,.10g} s"
+    if length.batch_size:
+        labels["batch_size"] = f"batch_size {length.batch_size}"
     if length.step_hint:
         labels["step_hint"] = counted(length.step_hint, "step")
     if length.max_steps:
@@ -210,6 +219,7 @@ def _claim(comparison: Comparison) -> tuple[object, ...]:
     labels, trials = comparison.labels, comparison.trials
     return (
         not comparison.begun,
+        all(trial.purpose == "longer" for trial in trials),
         not comparison.own,
         "first_weights" in labels,
         not any(trial.reached or trial.standing is Standing.COMPLETE for trial in trials),
@@ -231,7 +241,8 @@ def _name(comparisons: list[Comparison], strict: bool) -> None:
         workload, labels = comparison.workload, comparison.labels
         # A reader would take these for the benchmark's own, as nobody would a tiny run.
         misleads = "first_weights" in labels or labels.get("data") == "other data"
-        if comparison.main and not (misleads and _kind(workload) != "development"):
+        misleads = (misleads and _kind(workload) != "development") or bool(comparison.varied)
+        if comparison.main and not misleads:
             comparison.name = workload
         else:
             comparison.name = f"{workload} ({comparison.conditions or 'not begun'})"

@@ -101,7 +101,7 @@ def read_group(root: Path, options: ScoreOptions) -> Group:
     budgets_s = {name: version.budget_s(name, ruleset) for name in real}
     for trial in trials:
         trial.budget_s = trial.budget_s or budgets_s.get(trial.workload)
-    _split_frameworks(trials, notes)
+    split_frameworks(trials, notes)
     warnings = split_by_code(trials)
     present = {comparison.name for comparison in comparisons if comparison.main}
     official = [name for name in version.workloads if not chosen or name in chosen]
@@ -186,7 +186,7 @@ def _merge_timestamped(trials: list[Trial], notes: list[str]) -> list[Trial]:
     return merged
 
 
-def _split_frameworks(trials: list[Trial], notes: list[str]) -> None:
+def split_frameworks(trials: list[Trial], notes: list[str]) -> None:
     frameworks = defaultdict(set)
     for trial in trials:
         frameworks[trial.submission, trial.workload].add(trial.framework)

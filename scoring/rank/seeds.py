@@ -30,7 +30,7 @@ def as_studies(trials: Sequence[Trial], cost: Callable[[Trial], float]) -> dict[
     repeat stands for it.
     """
     by_study = defaultdict(list)
-    for trial in (trial for trial in trials if not trial.void_reason):
+    for trial in (trial for trial in trials if not trial.void_reason and trial.gives_figures):
         by_study[trial.study].append(trial)
     timed = {trial: study for study, members in by_study.items() for trial in members}
     if len(timed) == len(by_study) or _are_official_tries(timed):
@@ -82,7 +82,7 @@ def over_seeds(trials: Sequence[Trial]) -> Seeds | None:
 
     The second applies where no setting ran to its end in every study.
     """
-    whole = _distinct_seeds(list(filter(ran_its_length, trials)))
+    whole = _distinct_seeds([t for t in trials if ran_its_length(t) and t.gives_figures])
     values = {trial: value for trial in whole if (value := trial.value()) is not None}
     objective = next((trial.judged_by for trial in values), None)
     if objective is None:

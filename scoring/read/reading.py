@@ -18,7 +18,7 @@ from algoray.scoring.read.errors import UnreadableError
 from algoray.scoring.read.json_files import read_object
 from algoray.scoring.read.layout import Listing, Place, Skipped, list_results, nothing_found
 from algoray.scoring.read.measurements import CURVE_COLUMNS, metric_column
-from algoray.scoring.read.trial import Trial
+from algoray.scoring.read.trial import ComparisonRecord, Trial
 from algoray.scoring.versions import base_of, target_of
 
 _MOST_TRIALS = 10_000
@@ -46,6 +46,7 @@ class _SweepRecord(pydantic.BaseModel):
     objective: Objective | None = None
     # As far as they are known before a trial has opened its data.
     conditions: Conditions | None = None
+    comparison: ComparisonRecord | None = None
 
 
 def select(
@@ -81,7 +82,7 @@ def read_results(listing: Listing, *, every_column: bool = False) -> Found:
     """Read the listed trials; a folder without one is an error."""
     skipped = list(listing.skipped)
     opened = [found for place in listing.trials if (found := records.open_trial(place, skipped))]
-    planned, spaces = _read_sweeps(listing.sweeps, skipped)
+    planned, spaces = _read_sweeps(listing.sweeps, [each.trial for each in opened], skipped)
     for each in opened if planned else ():
         if plan := planned.pop(each.trial.folder, None):
             each.trial.swept, each.trial.objective = True, plan.objective
@@ -108,7 +109,7 @@ def _columns(trials: list[Trial]) -> set[str]:
 
 
 def _read_sweeps(
-    sweeps: list[Place], skipped: list[Skipped]
+    sweeps: list[Place], trials: list[Trial], skipped: list[Skipped]
 ) -> tuple[dict[Path, Trial], dict[str, dict[str, Any]]]:
     """Return the trials that sweeps have planned, by their folders, and the search spaces."""
     planned: dict[Path, Trial] = {}
@@ -116,7 +117,10 @@ def _read_sweeps(
     for sweep in sweeps:
         try:
             record = _SweepRecord.model_validate(read_object(sweep.folder))
-            planned |= {trial.folder: trial for trial in _planned(sweep, record)}
+            waiting = list(_planned(sweep, record))
+            planned |= {trial.folder: trial for trial in waiting}
+            for trial in (*trials, *waiting) if record.comparison else ():
+                _take_purpose(trial, sweep, record)
             if record.space:
                 spaces[sweep.submission] = record.space
         except (UnreadableError, TypeError, ValueError) as error:
@@ -124,6 +128,21 @@ def _read_sweeps(
             reason = f"it does not say which trials are still to run ({problem})"
             skipped.append(Skipped(sweep.folder, reason, suspect=True))
     return planned, spaces
+
+
+def _take_purpose(trial: Trial, sweep: Place, record: _SweepRecord) -> None:
+    """Tell a trial of `algoray compare` what it is for."""
+    workload, comparison = sweep.folder.parents[1], record.comparison
+    if trial.folder.parent.name != workload.name or trial.folder.parents[2] != workload.parents[1]:
+        return
+    assert comparison, "only a comparison's record has purposes"
+    trial.swept, trial.objective, trial.comparison = True, record.objective, comparison
+    trial.purpose = "tuning" if trial.study == "study_0" else "superseded"
+    place = trial.study, trial.folder.name
+    if place in {(f"study_{study}", f"trial_{number}") for study, number in comparison.final}:
+        trial.purpose = "final"
+    elif place in {(f"study_{study}", f"trial_{number}") for study, number in comparison.longer}:
+        trial.purpose = "longer"
 
 
 def _planned(sweep: Place, record: _SweepRecord) -> Iterator[Trial]:
@@ -139,7 +158,11 @@ def _planned(sweep: Place, record: _SweepRecord) -> Iterator[Trial]:
         clock=ClockKind("given" if record.time_scale else "raw", record.time_scale),
     )
     workload = sweep.folder.parents[1]
-    for study, number in itertools.product(range(record.studies), range(1, trials + 1)):
+    places = list(itertools.product(range(record.studies), range(1, trials + 1)))
+    if record.comparison:
+        # A waiting trial's conditions are known only where all have the same.
+        places = [(0, 1), *record.comparison.final]
+    for study, number in places:
         folder = workload.parents[1] / f"study_{study}" / workload.name / f"trial_{number}"
         yield Trial(
             **vars(Place.of(sweep.submission, f"study_{study}", folder)),

@@ -5,7 +5,9 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import pydantic
 
 from algoray.runner.records.conditions import ROLES, Conditions, Standing, Target
 from algoray.runner.records.liveness import Status
@@ -19,6 +21,15 @@ from algoray.scoring.versions import Measure
 # The statuses of a trial without a result.
 PENDING = ("waiting", "running", "unfinished")
 _SETTINGS = [name for name in ROLES["setting"] if name not in ("hparams", "set")]
+
+
+class ComparisonRecord(pydantic.BaseModel, frozen=True):
+    """What `algoray compare` was asked, and which trials, by study and number, give its figures."""
+
+    baseline: str
+    group_by: str | None = None
+    final: list[tuple[int, int]] = []
+    longer: list[tuple[int, int]] = []
 
 
 @dataclass(eq=False)
@@ -58,6 +69,9 @@ class Trial:
     # Whether a sweep planned it, and what that sweep ranks by.
     swept: bool = False
     objective: Objective | None = None
+    # Under `algoray compare`. A trial is superseded once more tuning has chosen another point.
+    comparison: ComparisonRecord | None = None
+    purpose: Literal["", "tuning", "final", "longer", "superseded"] = ""
     live: Status | None = None
     has_point: bool = False
     has_checkpoints: bool = False
@@ -88,6 +102,10 @@ class Trial:
     @property
     def reached(self) -> bool:
         return self.hit is not None
+
+    @property
+    def gives_figures(self) -> bool:
+        return self.purpose not in ("tuning", "superseded")
 
     @property
     def time_s(self) -> float:

@@ -1,5 +1,6 @@
 """The report: one HTML file that needs nothing else, and its figures as PDF."""
 
+import itertools
 import math
 import os
 import re
@@ -13,16 +14,37 @@ from matplotlib.figure import Figure
 from algoray.runner.errors import UsageError, unknown
 from algoray.runner.system.files import require_writable, write_atomically, writing
 from algoray.scoring.rank import profiles
+from algoray.scoring.rank.experiments import Findings
 from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.read.layout import REPORT_NAME, printable
 from algoray.scoring.read.trial import Trial
-from algoray.scoring.show import curves, figure_style, figures, spelling, tables
+from algoray.scoring.show import curves, figure_style, figures, spelling, tables, verdicts
+from algoray.scoring.show.experiment_figures import figures_of
 from algoray.scoring.show.tuning_figures import tuning_figures
 from algoray.scoring.versions import Measure
 
 
+def _save(figure: Figure, folder: Path, name: str) -> Path:
+    path = folder / (re.sub(r'[\\/:*?"<>|]', "_", name) + ".pdf")
+    with writing(path):
+        figure_style.to_pdf(figure, path)
+    return path
+
+
+def write_figures(findings: Findings, folder: Path) -> list[Path]:
+    """Save each experiment's figures as PDF."""
+    require_writable(folder, "--pdf")
+    with figure_style.styled():
+        drawn = (figures_of(experiment).items() for experiment in findings.experiments)
+        return [_save(figure, folder, name) for name, figure in itertools.chain(*drawn)]
+
+
 def write_report(
-    board: Scoreboard, out: Path, pdf_folder: Path | None = None, x_axis: Measure | None = None
+    board: Scoreboard,
+    out: Path,
+    pdf_folder: Path | None = None,
+    x_axis: Measure | None = None,
+    findings: Findings | None = None,
 ) -> list[Path]:
     """Write the page to `out`, a file or a folder, and return it followed by any PDFs.
 
@@ -36,15 +58,18 @@ def write_report(
     if pdf_folder:
         require_writable(pdf_folder, "--pdf")
 
+    experiments = findings.experiments if findings else []
+    if findings and pdf_folder:
+        written += write_figures(findings, pdf_folder)
+
     def embed(figure: Figure | None, name: str, saved: bool = True) -> Markup | None:
         if figure is None:
             return None
         # matplotlib has escaped the users' text inside.
         element = Markup(figure_style.to_svg(figure, name))
-        if pdf_folder and saved:
-            written.append(pdf_folder / (re.sub(r'[\\/:*?"<>|]', "_", name) + ".pdf"))
-            with writing(written[-1]):
-                figure_style.to_pdf(figure, written[-1])
+        # Where there are experiments, their figures are the ones for a paper.
+        if pdf_folder and saved and not experiments:
+            written.append(_save(figure, pdf_folder, name))
         return element
 
     first, by_metric = x_axis or board.by, board.compared_by_metric
@@ -59,6 +84,10 @@ def write_report(
         several = min(len(board.entrants), len(board.group.scored)) > 1
         profile = figures.profile_figure(board) if several and tables.shows_scores(board) else None
         drawn = {
+            "experiments": [
+                (each, [embed(figure, name) for name, figure in figures_of(each).items()])
+                for each in experiments
+            ],
             "profile": embed(profile, "performance_profiles"),
             "curves": {
                 by: embed(figure, "curves" if by == first else f"curves_{by}", by == first)
@@ -130,6 +159,7 @@ def _template(board: Scoreboard) -> jinja2.Template:
         "metric_cell": tables.metric_cell,
         "spell_score": tables.spell_score,
         "winners_of": winners_of,
+        "verdicts": verdicts,
     }
     root = printable(board.group.root) + os.sep
     environment.filters |= {

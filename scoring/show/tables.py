@@ -37,8 +37,8 @@ def format_table(board: Scoreboard, form: str) -> str:
     """Return the table of a scoreboard in one of the formats."""
     writers: dict[str, Callable[[Scoreboard], str]] = {
         "csv": _csv,
-        "markdown": _markdown,
-        "latex": _latex,
+        "markdown": lambda board: as_markdown(_text(board)),
+        "latex": lambda board: as_latex(_text(board)),
     }
     if form not in writers:
         raise unknown("format", form, writers)
@@ -140,7 +140,7 @@ def cost_cell(result: WorkloadTime | None) -> float | str | None:
     return f"> {result.least}" if result.least else None
 
 
-class _Text(NamedTuple):
+class TextTable(NamedTuple):
     """A table for reading: what explains it, and what must be printed with it."""
 
     header: list[str]
@@ -149,7 +149,7 @@ class _Text(NamedTuple):
     footnotes: list[str]
 
 
-def _text(board: Scoreboard) -> _Text:
+def _text(board: Scoreboard) -> TextTable:
     rows = in_order(board)
     columns = {"submission": [row.name for row in rows], **ranking_columns(board, rows)}
     legend = []
@@ -172,7 +172,7 @@ def _text(board: Scoreboard) -> _Text:
     if board.shared_departures:
         legend.append(f"All depart from the rules: {'; '.join(board.shared_departures)}.")
     cells = [list(row) for row in zip(*columns.values(), strict=True)]
-    return _Text(list(columns), cells, legend, [*marks_legend(board), *board.reasons])
+    return TextTable(list(columns), cells, legend, [*marks_legend(board), *board.reasons])
 
 
 def metric_cell(row: Entrant, workload: str) -> str:
@@ -213,16 +213,16 @@ def markdown_text(text: str) -> str:
     return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 
 
-def _markdown(board: Scoreboard) -> str:
+def as_markdown(table: TextTable) -> str:
     text = markdown_text
-    header, rows, legend, footnotes = _text(board)
+    header, rows, legend, footnotes = table
     lines = [f"| {' | '.join(map(text, row))} |" for row in (header, *rows)]
     lines.insert(1, f"| --- |{' ---: |' * (len(header) - 1)}")
     lines += ["", text(" ".join(legend)), "", *(f"- {text(note)}" for note in footnotes)]
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _latex(board: Scoreboard) -> str:
+def as_latex(table: TextTable) -> str:
     def text(cell: str) -> str:
         # Two hyphens would be set as a dash, and a backtick as a quote.
         escaped = " ".join(cell.split()).translate(str.maketrans(_LATEX))
@@ -231,10 +231,11 @@ def _latex(board: Scoreboard) -> str:
     def line(row: list[str]) -> str:
         return " & ".join(map(text, row)) + r" \\"
 
-    header, rows, legend, footnotes = _text(board)
+    header, rows, legend, footnotes = table
     comments = [f"% {' '.join(sentence.replace('±', '+/-').split())}" for sentence in legend]
     body = [r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
     across = rf"\multicolumn{{{len(header)}}}{{p{{0.9\linewidth}}}}"
     body += [rf"{across}{{\footnotesize {text(note)}}} \\" for note in footnotes]
-    opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+    columns = "l" + "r" * (len(header) - 1)
+    opening = rf"\begin{{tabular}}{{{columns}}}"
     return "\n".join([*comments, opening, *body, r"\end{tabular}"]) + "\n"

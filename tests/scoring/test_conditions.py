@@ -13,7 +13,7 @@ from algoray.runner.errors import UsageError
 from algoray.runner.options.config import RunConfig
 from algoray.runner.records.conditions import ROLES
 from algoray.scoring.versions import Target, target_of
-from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.entrants import CompareConfig
 from tests.scoring.logs import begun_trial, official_trial, our_trial, pruned_trial, sweep_record
 
 GPU = {"devices": ["NVIDIA H100"] * 4, "nodes": 1}
@@ -25,7 +25,9 @@ FIGURES = (
 
 def test_every_option_says_whether_it_is_a_condition():
     listed = [name for names in ROLES.values() for name in names]
-    assert sorted(listed) == sorted(RunConfig.model_fields.keys() | SweepConfig.model_fields.keys())
+    assert sorted(listed) == sorted(
+        RunConfig.model_fields.keys() | CompareConfig.model_fields.keys()
+    )
 
 
 def limited(steps):

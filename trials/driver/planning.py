@@ -27,7 +27,7 @@ from algoray.runner.options.config import (
 )
 from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.system import storage
-from algoray.trials import saved_weights
+from algoray.trials import saved_weights, varied
 from algoray.trials.driver import stored_code
 from algoray.trials.driver.optimizers import read_optimizer
 from algoray.trials.plan import Plan, SubmissionSource, has_official_pace
@@ -234,5 +234,7 @@ def make_plan(given: RunConfig, submission: SubmissionSource, *, local: bool) ->
     if config.micro_batches != 1 and (plan.pmap or not may_split):
         raise cannot_split(submission.name)
     if submission.uses_our_step:
-        algorithms.check_point(submission.name, plan.framework, config.hparams or {})
+        ours = varied.condition_names(facts)
+        point = {name: value for name, value in (config.hparams or {}).items() if name not in ours}
+        algorithms.check_point(submission.name, plan.framework, point)
     return plan

@@ -1,5 +1,6 @@
 """Which trial of a sweep over several workloads to start next."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -64,3 +65,28 @@ class Chooser:
         self._running[trial.workload].discard(trial)
         self._next.pop(trial.workload, None)
         return self._pruners[trial.workload]
+
+
+class InOrder:
+    """Takes trials as they were added, and prunes none."""
+
+    def __init__(self, trials: Iterable[PlannedTrial]) -> None:
+        self._waiting = dict.fromkeys(trials)
+
+    def add(self, trial: PlannedTrial) -> None:
+        self._waiting[trial] = None
+
+    def running(self, trial: PlannedTrial, clock_s: float = 0.0) -> None:
+        self._waiting.pop(trial, None)
+
+    def finished(self, trial: PlannedTrial, time_s: float | None) -> None:
+        self._waiting.pop(trial, None)
+
+    def failed(self, trial: PlannedTrial) -> None:
+        self._waiting.pop(trial, None)
+
+    def bound_s(self, trial: PlannedTrial) -> float:
+        return math.inf
+
+    def next_trial(self) -> PlannedTrial | None:
+        return next(iter(self._waiting), None)

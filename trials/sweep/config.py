@@ -74,6 +74,10 @@ class SweepConfig(Options, frozen=True):
         return self.prune and self.stop_at_target and not (self.repeats or self.objective)
 
     @property
+    def ranks_by_time(self) -> bool:
+        return not self.objective
+
+    @property
     def repeats(self) -> bool:
         """Whether every study runs the same points."""
         return self.grid or self.seeds is not None

@@ -16,6 +16,8 @@ _PLAIN_EVERY_S = 60.0
 def _detail(trial: SweepTrial) -> str:
     if (result := trial.result) is None:
         return progress_line(trial.plan, trial.status) if trial.running else ""
+    if trial.state == "done" and (value := result.metrics.get(trial.judged_by or "")) is not None:
+        return f"{trial.judged_by} {value:.5g}"
     if result.time_to_target_s is not None:
         return f"in {result.time_to_target_s:,.2f} s"
     return f"after {result.submission_time_s:,.2f} s" if result.steps else "without a step"
@@ -52,6 +54,8 @@ class SweepConsole:
             return
         overdue = quiet_s > _PLAIN_EVERY_S
         for trial in trials:
+            if trial.judged_by and trial.running and not overdue:
+                continue  # There are many, and most are short.
             if self._states.setdefault(trial, "waiting") != trial.state or (
                 overdue and trial.running
             ):

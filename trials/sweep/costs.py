@@ -46,3 +46,10 @@ def longest_s(plan: Plan) -> float:
     schedule = plan.schedule
     steps_s = (schedule.max_steps or math.inf) * plan.official_facts.official_step_s
     return min(schedule.budget_s, steps_s)
+
+
+def examples_s(plan: Plan) -> float:
+    """Return how long the examples of the trial's schedule take at the official pace."""
+    facts = plan.official_facts
+    examples = plan.facts.step_hint * (plan.config.batch_size or facts.batch_size)
+    return examples / facts.batch_size * facts.official_step_s

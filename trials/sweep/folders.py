@@ -3,13 +3,15 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from typing import Any
 
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.runner.system.files import require_version, strict_json, writing
+from algoray.trials import varied
 from algoray.trials.driver.resuming import check_resumable, keep_first_weights
 from algoray.trials.folder import lock
 from algoray.trials.folder.records import StartRecord
@@ -19,7 +21,7 @@ from algoray.trials.plan import Plan
 from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import SweepPlan
 from algoray.trials.sweep.points import Place
-from algoray.trials.sweep.pruning import still_pruned
+from algoray.trials.sweep.pruning import PlannedTrial, still_pruned
 from algoray.trials.sweep.trial import SweepTrial
 from algoray.trials.sweep.usage import DeviceTime
 
@@ -68,23 +70,33 @@ class WorkloadFolders:
             with TrialFolder.locked(location):  # Refuses one that is running.
                 self.replaces = True
         begun = self._begun() if config.resume else {}
-        points = {
-            place: record.config.hparams
-            for place, record in begun.items()
-            if record.config.hparams is not None
-        }
-        plans = sweep.plans(workload, self.seed, points)
-        if sibling := next(iter(begun.values()), None):
-            # Trials that have yet to start must train as their siblings did.
-            plans = [sibling.followed_by(plan) for plan in plans]
-        elif like:
-            plans = [replace(plan, key_ruleset=like.trials[0].plan.key_ruleset) for plan in plans]
-        self.trials: list[SweepTrial] = [self._read(plan, begun) for plan in plans]
+        self.trials: list[SweepTrial] = [self._read(p, begun) for p in self._plans(begun, like)]
         self._prune_afresh()
         self.device_time = DeviceTime(self.store, 0.0)
         if config.resume:
             self.device_time = DeviceTime.so_far(self.store, [t for t in self.trials if t.begun])
         stack.callback(self.device_time.close)
+
+    @property
+    def name(self) -> str:
+        return self._sweep.name
+
+    def _plans(
+        self, begun: Mapping[Place, StartRecord], like: "WorkloadFolders | None"
+    ) -> list[Plan]:
+        points = {
+            place: record.config.hparams
+            for place, record in begun.items()
+            if record.config.hparams is not None
+        }
+        varies = all(varied.has_conditions(record.config) for record in begun.values())
+        plans = self._sweep.plans(self._workload, self.seed, points, varies)
+        if sibling := next(iter(begun.values()), None):
+            # Trials that have yet to start must train as their siblings did.
+            return [sibling.followed_by(plan) for plan in plans]
+        if like:
+            return [replace(plan, key_ruleset=like.trials[0].plan.key_ruleset) for plan in plans]
+        return plans
 
     def _existing(self) -> Iterator[str]:
         with storage.opened(self._root) as store:
@@ -105,12 +117,17 @@ class WorkloadFolders:
             raise UsageError(
                 f"{path} cannot be read: {error}. Restore it, or use --overwrite."
             ) from None
+        earlier = (before.get("search space") or {}).get("points") or []
+        self._sweep = self._sweep.after(earlier)
         now = json.loads(strict_json({"seed": seed, **self._sweep.outline()}))
+        before.setdefault("command", "sweep")
         grown = [name for name in ("studies", "trials") if now[name] > before.get(name, 0)]
+        if config.grid and earlier and now["search space"]["points"][: len(earlier)] == earlier:
+            grown.append("search space")
         if changed := [k for k in now if now[k] != before.get(k) and k not in grown]:
             name = changed[0]
             how = (
-                "has changed"
+                "has changed, and only a --grid may gain values"
                 if name == "search space"
                 else f"was {before.get(name)}, not {now[name]}"
             )
@@ -134,7 +151,8 @@ class WorkloadFolders:
         if self._sweep.config.resume:
             with TrialFolder.opened(plan.folder) as folder:
                 plan, result = check_resumable(plan, folder)
-        return SweepTrial(plan, result, self._group, self._sweep.space, begun=known)
+        group = varied.group_name(self._group, plan)
+        return SweepTrial(plan, result, group, self._sweep.space, begun=known)
 
     def _prune_afresh(self) -> None:
         """Have pruned trials run on, unless the real outcomes of the others still rule them out."""
@@ -147,11 +165,14 @@ class WorkloadFolders:
             for t, r in ended.items()
             if r.ended_by != "pruned" and (config.give_up or r.ended_by != "gave_up")
         }
-        kept = (
-            still_pruned((t.planned for t in self.trials), real, pruned_at_s)
-            if config.prunes
-            else set()
-        )
+        kept: set[PlannedTrial] = set()
+        for group in {trial.group for trial in self.trials} if config.prunes else ():
+            planned = [trial.planned for trial in self.trials if trial.group == group]
+            kept |= still_pruned(
+                planned,
+                {each: real[each] for each in planned if each in real},
+                {each: pruned_at_s[each] for each in planned if each in pruned_at_s},
+            )
         for trial, result in ended.items():
             # The last release recorded a scheduler's stops as pruning too.
             by_scheduler = result.format_version == 1 and config.scheduler and result.steps
@@ -164,11 +185,14 @@ class WorkloadFolders:
             if keep and location != keep.plan.folder:
                 remove_trial(location)
         self.replaces = False
+        with writing(self.store.location):
+            self.store.write(_RECORD, strict_json(self._record()))
+
+    def _record(self) -> dict[str, Any]:
         record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._sweep.outline()}
         plan = self.trials[0].plan
         record |= {"budget_s": plan.schedule.budget_s, "time_scale": plan.time_scale}
         objective = Objective.of(self._sweep.config, plan).stored
         record["objective"] = objective and asdict(objective)
         record["conditions"] = asdict(conditions_under(plan))
-        with writing(self.store.location):
-            self.store.write(_RECORD, strict_json(record))
+        return record

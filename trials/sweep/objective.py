@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from algoray.runner.errors import UsageError
 from algoray.runner.progress import Row
+from algoray.runner.records.conditions import Target
 from algoray.runner.records.result import Result
 from algoray.scoring import objective
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
-
-_ENDINGS: dict[Literal["min", "max"], tuple[str, ...]] = {
-    "min": ("loss", "wer", "ppl", "error"),
-    "max": ("accuracy", "ssim", "bleu", "precision"),
-}
 
 
 @dataclass(frozen=True)
@@ -31,24 +25,11 @@ class Objective(objective.Objective):
 
     @classmethod
     def of(cls, config: SweepConfig, plan: Plan) -> "Objective":
-        target, name = plan.facts.target, (config.objective or plan.facts.target.metric).strip()
-        column = name if "/" in name else f"validation/{name}"
-        split, _, metric = column.partition("/")
-        if split not in ("train", "validation", "test"):
-            raise UsageError(
-                f"--objective cannot be {name!r}. Name a metric, such as validation/loss."
-            )
-        mode: str | None = config.objective_mode or next(
-            (m for m, ends in _ENDINGS.items() if metric.rpartition("_")[2] in ends), None
-        )
-        if metric == target.metric and not config.objective_mode:
-            mode = "max" if target.higher_is_better else "min"
-        if mode is None:
-            raise UsageError(
-                f"It is unclear whether {name!r} is better high or low. Check its spelling, or "
-                "give --objective-mode max or min."
-            )
-        return cls(column, mode, config.objective_at, by_time=not config.objective)
+        goal = plan.facts.target
+        target = Target(goal.metric, goal.validation, goal.higher_is_better)
+        mode, at = config.objective_mode, config.objective_at
+        found = objective.named_objective(config.objective, target, mode, at)
+        return cls(found.column, found.mode, at, by_time=config.ranks_by_time)
 
     def value(self, rows: Sequence[Row]) -> float | None:
         """Return a trial's best or last value, unless that is not a number."""

@@ -16,6 +16,8 @@ from algoray.runner.options import search_space
 from algoray.runner.options.config import Options, RunConfig
 from algoray.runner.options.hyperparameters import Point, overlaid
 from algoray.runner.options.search_space import SearchSpace
+from algoray.scoring.rank.tuned import point_key
+from algoray.trials import varied
 from algoray.trials.driver.planning import make_plan, time_scale_of
 from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.sweep import points
@@ -44,6 +46,7 @@ class SweepPlan:
         """Return what must not change at a resume, besides each trial's own configuration."""
         space = self.space and dataclasses.asdict(self.space)
         return {
+            "command": "sweep",
             "studies": self.studies,
             "trials": self.trials,
             "search space": space,
@@ -55,10 +58,44 @@ class SweepPlan:
     def name(self) -> str:
         return self.config.name or self.submission.name
 
+    def run_config(self, workload: str, place: Place, **own: Any) -> RunConfig:
+        """Return the sweep's options as those of one trial."""
+        given = self.config.model_fields_set & Options.model_fields.keys()
+        shared: dict[str, Any] = {name: getattr(self.config, name) for name in given}
+        where: dict[str, Any] = {
+            "workload": workload,
+            "study": place[0],
+            "trial": place[1],
+            "overwrite": False,
+        }
+        return RunConfig(**shared | where | own)
+
+    def plan_of(self, config: RunConfig) -> Plan:
+        return make_plan(config, self.submission, local=self.local)
+
+    def after(self, earlier: Sequence[Point]) -> "SweepPlan":
+        """Return a grid that has gained values with the earlier points first, in their places."""
+        if not (self.config.grid and isinstance(self.space, search_space.PointList)):
+            return self
+        points = {point_key(point): point for point in self.space.points}
+        keys = list(map(point_key, earlier))
+        if not points.keys() >= set(keys):
+            return self
+        ordered = [*keys, *(key for key in points if key not in keys)]
+        space = search_space.PointList(tuple(points[key] for key in ordered))
+        return dataclasses.replace(self, space=space, trials=len(ordered))
+
     def plans(
-        self, workload: str, seed: int | None = None, begun: Mapping[Place, Point] = {}
+        self,
+        workload: str,
+        seed: int | None = None,
+        begun: Mapping[Place, Point] = {},
+        varies: bool = True,
     ) -> list[Plan]:
-        """Return the workload's trials; `begun` has the points of those that must keep theirs."""
+        """Return the workload's trials; `begun` has the points of those that must keep theirs.
+
+        Without `varies`, a point's `batch_size` and model sizes are plain hyperparameters.
+        """
         config, shape = self.config, (self.studies, self.trials)
         seed = next(s for s in (seed, config.seed, secrets.randbits(31)) if s is not None)
         chosen: Mapping[Place, Point | None] = {
@@ -70,8 +107,6 @@ class SweepPlan:
                 if config.repeats
                 else points.dealt(self.space, *shape, seed, begun)
             )
-        given = config.model_fields_set & Options.model_fields.keys()
-        shared: dict[str, Any] = {name: getattr(config, name) for name in given}
         ways = {**config.ways, "give_up": config.give_up and f"margin {config.give_up:g}"}
         if config.repeats:
             ways["points"] = "the same in every study"
@@ -90,14 +125,14 @@ class SweepPlan:
             }
         plans = []
         for (study, trial), point in chosen.items():
-            own: dict[str, Any] = {
+            run = self.run_config(
+                workload,
+                (study, trial),
                 # Points that are compared see the same weights and batches.
-                "seed": trial_seed(seed, workload, study, 1 if config.repeats else trial),
-                "overwrite": False,
-                "hparams": point if point is None else overlaid(point, config.set),
-            }
-            run = RunConfig(**shared | own, workload=workload, study=study, trial=trial)
-            plan = make_plan(run, self.submission, local=self.local)
+                seed=trial_seed(seed, workload, study, 1 if config.repeats else trial),
+                hparams=point if point is None else overlaid(point, config.set),
+            )
+            plan = self.plan_of(varied.with_conditions(run) if varies else run)
             plans.append(dataclasses.replace(plan, departures=(*plan.departures, *departures)))
         return plans
 

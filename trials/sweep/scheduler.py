@@ -19,7 +19,7 @@ from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.mailbox import Mailbox
 from algoray.trials.messages import Ended, Notice, WorkerStatus, controls_for_trial, news_for_sweep
 from algoray.trials.outcome import result_of
-from algoray.trials.sweep.choosing import Chooser
+from algoray.trials.sweep.choosing import Chooser, InOrder
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.folders import WorkloadFolders
 from algoray.trials.sweep.giving_up import published_envelope
@@ -56,6 +56,8 @@ class SweepScheduler:
     devices_per_trial: float
     began: float
     search: Search | None = None
+    # Adds trials to the workloads' folders, as far as the results so far allow.
+    plan_more: Callable[[], None] | None = None
     name: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __post_init__(self) -> None:
@@ -69,12 +71,12 @@ class SweepScheduler:
         self._last_worked = self._ticked
         self._by_planned = {trial.planned: trial for trial in self.trials}
         self._folders = {trial: w for w in self.workloads for trial in w.trials}
-        self._chooser = Chooser(self._by_planned)
+        self._chooser = InOrder(self._by_planned) if self.plan_more else Chooser(self._by_planned)
         self._uncalibrated = {
-            w for w in self.workloads if w.trials[0].plan.config.time_scale == "auto"
+            self._folders[trial] for trial in self.trials if trial.plan.config.time_scale == "auto"
         }
         for workload in self.workloads:
-            if not workload.replaces:
+            if workload.trials and not workload.replaces:
                 workload.begin()
         for trial in self.trials:
             if trial.result:
@@ -159,7 +161,19 @@ class SweepScheduler:
         elif ending.error:
             self.view.say(f"{trial.label} failed:\n{ending.error}")
             self._note(trial, self._failure(trial, ending.error))
+        self._take_new_trials()
         self.view.show(self.trials)
+
+    def _take_new_trials(self) -> None:
+        if not (self.plan_more and isinstance(self._chooser, InOrder)):
+            return
+        self.plan_more()
+        for workload in self.workloads:
+            for trial in (trial for trial in workload.trials if trial not in self._folders):
+                self.trials.append(trial)
+                self._by_planned[trial.planned], self._folders[trial] = trial, workload
+                if trial.result is None:
+                    self._chooser.add(trial.planned)
 
     def _leave(self, trial: SweepTrial) -> None:
         trial.running = trial.paused = False
@@ -206,8 +220,7 @@ class SweepScheduler:
 
         A submission's old trials all go together, or a resume would take some for new ones.
         """
-        name = workload.trials[0].plan.name
-        own = [each for each in self.workloads if each.trials[0].plan.name == name]
+        own = [each for each in self.workloads if each.name == workload.name]
         if any(each.replaces for each in own):
             return own
         return [workload] if workload in self._uncalibrated else []

@@ -50,6 +50,8 @@ class SweepTrial:
     control: Control = field(default_factory=Control)
     # Those heard of since it started; a restart repeats them.
     evaluations: list[Row] = field(default_factory=list)
+    # The metric that counts, where the target does not.
+    judged_by: str | None = None
 
     def __post_init__(self) -> None:
         config = self.plan.config
@@ -62,6 +64,8 @@ class SweepTrial:
 
     @property
     def state(self) -> str:
+        if self.judged_by and self.result and self.result.ended_by == "max_steps":
+            return "done"
         return self.result.status if self.result else "running" if self.running else "waiting"
 
     def read_evaluations(self) -> list[Row]:

@@ -27,6 +27,7 @@ from algoray.runner.submission import Submission
 from algoray.runner.system.machine import driver_fault, has_gpus
 from algoray.runner.trainer import Hardware, Trainer
 from algoray.trainers import shard_mode
+from algoray.trials import varied
 from algoray.trials.plan import Plan
 from algoray.trials.requirements import cannot_shard, check_batch
 from algoray.trials.worker.context import WorkerContext
@@ -187,6 +188,9 @@ def _hyperparameters(
     if plan.config.ruleset == "self":
         warn("Self-tuning has no hyperparameters, but they were given; see --ruleset external.")
     hyperparameters, unread = watched(point)
+    if varied.has_conditions(plan.config):
+        workload.runners_hyperparameters = varied.condition_names(plan.facts)
+        unread.difference_update(workload.runners_hyperparameters)
     if isinstance(rate := point.get("dropout_rate"), int | float):
         workload.ask_dropout_rate(rate)
     if (plan.pmap or plan.submission.traits.old) and "dropout_rate" in point:

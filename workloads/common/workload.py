@@ -59,6 +59,8 @@ class BaseWorkload(spec.Workload, Generic[Model]):
         self.rows_in_passes: list[int] | None = None
         # What the one step tells of itself; a trial sets it.
         self.observer: StepObserver | None = None
+        # The names in a point that the runner has acted on, such as `batch_size`.
+        self.runners_hyperparameters: tuple[str, ...] = ()
         vars(self).update(facts.attributes)
 
     @property

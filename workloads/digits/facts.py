@@ -24,6 +24,7 @@ FACTS = Facts(
     metric=Means(),
     model=Sizes(pixels=64, hidden=128, activation="relu"),
     shrink=lambda facts: replace(facts, model=replace(facts.model, hidden=16), budget_s=10),
+    sizes={"width": lambda model, width: replace(model, hidden=width)},
     kernels=Kernels(one_thread=True),
     supports_bf16=True,
 )

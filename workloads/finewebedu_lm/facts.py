@@ -1,6 +1,7 @@
 """The constants of `finewebedu_lm`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from algoray.datasets.finewebedu.batches import WebText
 from algoray.datasets.finewebedu.preparing import LENGTH, TRAIN_SEQUENCES
 from algoray.datasets.finewebedu.text import VOCABULARY
+from algoray.runner.errors import UsageError
 from algoray.runner.facts import Difference, Examples, Facts, Kernels, Target
 from algoray.runner.spec import LossType
 from algoray.workloads.common import differences
@@ -45,6 +47,40 @@ class Decoder:
         angles_TP = np.outer(np.arange(self.length), 500_000.0 ** (-np.arange(pairs) / pairs))
         both_TP2 = np.stack([np.cos(angles_TP), np.sin(angles_TP)], -1).astype(np.float32)
         return both_TP2.reshape(1, self.length, 1, pairs, 2)
+
+
+def _with_width(model: Decoder, width: int) -> Decoder:
+    """Keep the width of a head, and the hidden layer's proportion."""
+    head = model.width // model.heads
+    if width % head:
+        raise UsageError(f"width cannot be {width}: a head has {head}. Give a multiple of that.")
+    hidden = model.hidden * width // model.width
+    return replace(model, width=width, heads=width // head, hidden=hidden)
+
+
+SIZES: dict[str, Callable[[Decoder, int], Decoder]] = {
+    "width": _with_width,
+    "depth": lambda model, layers: replace(model, layers=layers),
+}
+
+
+def _small(facts: Facts[Decoder]) -> Facts[Decoder]:
+    """Return 10.6 million parameters besides the embeddings, for ten tokens of each."""
+    model = Decoder(length=512, width=384, layers=6, heads=6, hidden=1_024)
+    steps, batch_size = 6_500, 32
+    return replace(
+        facts,
+        model=model,
+        # One of the publisher's files has enough for a schedule four times as long.
+        dataset=WebText(model.length, eval_limit=2_048, train_limit=4 * steps * batch_size),
+        # No run has set it; `compare` needs none.
+        target=replace(facts.target, validation=100.0),
+        batch_size=batch_size,
+        eval_batch_size=128,
+        budget_s=1_200,
+        eval_period_s=60,
+        step_hint=steps,
+    )
 
 
 def _shrink(facts: Facts[Decoder]) -> Facts[Decoder]:
@@ -103,6 +139,8 @@ FACTS = Facts(
     metric=Perplexity(),
     model=Decoder(),
     shrink=_shrink,
+    small=_small,
+    sizes=SIZES,
     differences=_DIFFERENCES,
     kernels=Kernels(compile_model=True, compile_loss=True, jax_memory_fraction=0.8),
     supports_bf16=True,

@@ -1,0 +1,1 @@
+"""A small character transformer, on which a trial takes seconds."""
