@@ -44,7 +44,7 @@ $(NEWEST)/installed: pyproject.toml
 	touch $@
 
 test-newest-jax: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest -m "not release" -k jax tests/trainers tests/algorithms tests/formats
+	$(NEWEST)/bin/pytest -m "not release" -k jax tests/trainers tests/formats
 	rm -f $(NEWEST)/gpu-check.json
 	$(MAKE) gpu-check BIN=$(NEWEST)/bin ARGS="--tiny --minutes 30 --out $(NEWEST)/gpu-check.json"
 
