@@ -9,11 +9,13 @@ WATCHING = {
     import logging
     import algoray
 
-    class Compilations(logging.Handler):
-        count = 0
+    # Counted in the environment, since a resume would restore a count that the module holds.
+    os.environ["COMPILATIONS"] = ""
 
+    class Compilations(logging.Handler):
         def emit(self, record):
-            Compilations.count += record.getMessage().startswith("Compiling jit(step)")
+            if record.getMessage().startswith("Compiling jit(step)"):
+                os.environ["COMPILATIONS"] += "x"
 
     jax.config.update("jax_log_compiles", True)
     logging.getLogger("jax").addHandler(Compilations())
@@ -26,7 +28,8 @@ WATCHING = {
     @before("update_params")
     def _(optimizer_state, current_param_container, batch, **_):
         assert batch["inputs"].sharding.mesh == algoray.mesh()
-        note([share(optimizer_state[0]), share(current_param_container), Compilations.count])
+        compilations = len(os.environ["COMPILATIONS"])
+        note([share(optimizer_state[0]), share(current_param_container), compilations])
     """,
     "pytorch": """
     import algoray
