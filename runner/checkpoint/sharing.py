@@ -45,7 +45,7 @@ class Region:
 
     def as_bytes(self) -> np.ndarray:
         memory = (ctypes.c_uint8 * (self.end - self.start)).from_address(self.start)
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
 
 class View(NamedTuple):

@@ -77,7 +77,7 @@ def restore(
     def receive_model(params: Any, model_state: Any) -> tuple[Any, Any]:
         trainer.note_model(params)
         built_with.update(vars(workload))
-        return _first_weights(plan, (params, model_state), needed=chosen.name is None)
+        return _first_weights(plan, (params, model_state), context, needed=chosen.name is None)
 
     keys = trainer.keys(plan.seed, plan.key_ruleset)
     submission, point = components.submission, components.hyperparameters
@@ -123,11 +123,18 @@ def restore(
     return Training(progress, queue, runner, checkpoints if checkpoints.keep else None)
 
 
-def _first_weights(plan: Plan, fresh: tuple[Any, Any], *, needed: bool) -> tuple[Any, Any]:
+def _first_weights(
+    plan: Plan, fresh: tuple[Any, Any], context: WorkerContext, *, needed: bool
+) -> tuple[Any, Any]:
     if not plan.config.init_from:
         return fresh
     try:
         with saved_weights.found_at(plan.config.init_from, to_evaluate=True) as found:
+            if found.passed_over and needed:
+                context.warn(
+                    f"--init-from takes {found.name}, since {found.passed_over} holds training "
+                    "weights that prepare_for_eval has not seen."
+                )
             return found.put_into(fresh, pmap=plan.pmap)
     except UsageError:
         if needed:
