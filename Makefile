@@ -24,6 +24,7 @@ test-slow: setup
 	$(BIN)/pytest -m "slow and not release" $(ON_RAY)
 
 test-release: setup .venv/xla-cuda
+	command -v pdflatex || apt-get install -qq --yes --no-install-recommends texlive-latex-base
 	$(BIN)/pytest -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
 	$(BIN)/pytest -m release $(ON_RAY)
 	$(MAKE) test-oldest-ray test-newest-jax

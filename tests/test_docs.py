@@ -17,6 +17,7 @@ from tests.shared_files import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(<!-- run -->\n)? *```(\w*)\n(.*?)```", re.DOTALL)
+TAKES_MINUTES = (pytest.mark.release, pytest.mark.timeout(1800))
 
 
 def commands(page):
@@ -42,7 +43,12 @@ def test_every_command_parses(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "<!-- run -->" in p.read_text()], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, marks=TAKES_MINUTES if page.name == "tutorial.md" else (), id=page.name)
+        for page in PAGES
+        if "<!-- run -->" in page.read_text()
+    ],
 )
 def test_marked_examples_run(page, tmp_path):
     variables = {

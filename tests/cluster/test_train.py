@@ -261,3 +261,12 @@ def test_requirements_are_installed_on_request(tmp_path):
         run(tmp_path, submission=path, **steps(1))
     run(tmp_path, submission=path, install_requirements=True, **steps(1))
     assert notes(path) == [42]
+
+
+def test_a_comparison_adds_its_trials_to_a_running_tuner(tmp_path):
+    options = {"framework": "pytorch", "step_hint": 10, "device": "cpu", "workers": 1, "seed": 1}
+    options |= {"submission": "nesterov", "objective": "validation/loss", "trials": 1, "seeds": 2}
+    on_ray = algoray.compare("digits", out=tmp_path / "ray", quiet=True, **options)
+    here = algoray.compare("digits", out=tmp_path / "here", quiet=True, in_process=True, **options)
+    assert on_ray["complete"] and not on_ray["failed"]
+    assert on_ray["differences"]["nesterov"] == pytest.approx(here["differences"]["nesterov"])

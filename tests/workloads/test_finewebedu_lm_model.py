@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+import algoray
 from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.workloads.finewebedu_lm.facts import FACTS
@@ -83,3 +84,9 @@ def test_tiny_finewebedu_lm_overfits(framework):
     before, after = Tiny("finewebedu_lm", framework).overfit(4, steps=100, learning_rate=0.01)
     assert before["ppl"] > 400
     assert after["ppl"] < 1.02
+
+
+def test_the_small_size_has_ten_million_parameters_besides_the_embedding():
+    workload = algoray.load_workload("finewebedu_lm", "pytorch", size="small")
+    sizes = {name: weights.numel() for name, weights in workload.build().named_parameters()}
+    assert round((sum(sizes.values()) - sizes["embed_tokens.weight"]) / 1e6, 1) == 10.6

@@ -125,7 +125,7 @@ class WorkloadFolders:
         if config.grid and earlier and now["search space"]["points"][: len(earlier)] == earlier:
             grown.append("search space")
         if changed := [k for k in now if now[k] != before.get(k) and k not in grown]:
-            name = changed[0]
+            name = "search space" if "search space" in changed else changed[0]
             how = (
                 "has changed, and only a --grid may gain values"
                 if name == "search space"

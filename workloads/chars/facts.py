@@ -8,17 +8,18 @@ from algoray.runner.spec import LossType
 from algoray.workloads.finewebedu_lm.facts import SIZES, Decoder
 from algoray.workloads.finewebedu_lm.metrics import Perplexity
 
-_MODEL = Decoder(chars.VOCABULARY, length=32, width=64, layers=2, heads=4, hidden=128)
+# From the large model's smaller first weights, Adam stays on a plateau for as long as luck has it.
+_MODEL = Decoder(chars.VOCABULARY, length=32, width=48, layers=2, heads=3, hidden=96, init_std=0.15)
 
 FACTS = Facts(
     name="chars",
     summary="Character transformer on Python's manual, or on any text; needs no preparation",
     kind="development",
-    target=Target("loss", validation=1.9, test=None, higher_is_better=False),
+    target=Target("loss", validation=2.4, test=None, higher_is_better=False),
     budget_s=60,
     eval_period_s=1,
-    step_hint=300,
-    batch_size=32,
+    step_hint=200,
+    batch_size=16,
     eval_batch_size=1_024,
     # The size of the training split depends on the text.
     examples=Examples(30_000, chars.EVALUATED, chars.EVALUATED, chars.EVALUATED),

@@ -17,7 +17,6 @@ from algoray.workloads.common import differences
 from algoray.workloads.finewebedu_lm.metrics import Perplexity
 
 EPSILON = 1e-6
-INIT_STD = 0.02
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,12 @@ class Decoder:
     layers: int = 12
     heads: int = 8
     hidden: int = 4_096
+    init_std: float = 0.02
 
     @property
     def residual_std(self) -> float:
         """How the layers that write to the residual stream start."""
-        return INIT_STD / math.sqrt(2 * self.layers)
+        return self.init_std / math.sqrt(2 * self.layers)
 
     @property
     def attention_scale(self) -> float:

@@ -12,7 +12,7 @@ from flax import linen as nn
 from algoray.runner.data import Batch
 from algoray.workloads.common.jax_classifier import JaxClassifier, cross_entropy
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.finewebedu_lm.facts import EPSILON, INIT_STD, Decoder
+from algoray.workloads.finewebedu_lm.facts import EPSILON, Decoder
 
 # Evaluation holds the logits of this many positions at a time, or they would take 13 GB a device.
 _EVAL_POSITIONS = 64
@@ -41,7 +41,7 @@ class CausalAttn(nn.Module):
         model, dtype = self.model, self.dtype
         heads = (model.heads, model.width // model.heads)
         query, key, value = (
-            _linear(heads, INIT_STD, dtype, name)(x_BTD) for name in ("query", "key", "value")
+            _linear(heads, model.init_std, dtype, name)(x_BTD) for name in ("query", "key", "value")
         )
         scale = self.param("attn_scale", nn.initializers.constant(model.attention_scale), ())
         query = (scale * _rotated_unit(query, model)).astype(dtype)
@@ -58,7 +58,7 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> Any:
         model = self.model
-        gated = nn.glu(_linear(2 * model.hidden, INIT_STD, self.dtype, "Dense_0")(x_BTD))
+        gated = nn.glu(_linear(2 * model.hidden, model.init_std, self.dtype, "Dense_0")(x_BTD))
         return _linear(model.width, model.residual_std, self.dtype, "Dense_1")(gated)
 
 
@@ -80,7 +80,7 @@ class _Network(nn.Module):
 
     @nn.compact
     def __call__(self, tokens_BT: jax.Array) -> Any:
-        model, init = self.model, nn.initializers.normal(INIT_STD)
+        model, init = self.model, nn.initializers.normal(self.model.init_std)
         x_BTD = nn.Embed(model.vocabulary, model.width, embedding_init=init, name="embed")(
             tokens_BT
         )

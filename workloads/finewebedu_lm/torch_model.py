@@ -11,7 +11,7 @@ from algoray.runner.data import Batch
 from algoray.workloads.common.torch_classifier import summed_loss
 from algoray.workloads.common.torch_workload import TorchWorkload
 from algoray.workloads.common.workload import Pass
-from algoray.workloads.finewebedu_lm.facts import EPSILON, INIT_STD, Decoder
+from algoray.workloads.finewebedu_lm.facts import EPSILON, Decoder
 
 # Evaluation holds the logits of this many tokens at a time, or they would take 13 GB a device.
 _EVAL_TOKENS = 8_192
@@ -35,7 +35,7 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads = model.heads
         self.attn_scale = nn.Parameter(torch.tensor(model.attention_scale))
-        self.w_qkv = _linear(model.width, 3 * model.width, INIT_STD)
+        self.w_qkv = _linear(model.width, 3 * model.width, model.init_std)
         self.w_out = _linear(model.width, model.width, model.residual_std)
 
     def forward(self, x_BTD: Tensor, rotations: Tensor) -> Any:
@@ -53,7 +53,7 @@ class _Attention(nn.Module):
 class _Mlp(nn.Module):
     def __init__(self, model: Decoder) -> None:
         super().__init__()
-        self.fc1 = _linear(model.width, 2 * model.hidden, INIT_STD)
+        self.fc1 = _linear(model.width, 2 * model.hidden, model.init_std)
         self.fc2 = _linear(model.hidden, model.width, model.residual_std)
 
     def forward(self, x_BTD: Tensor) -> Any:
@@ -78,7 +78,7 @@ class _Network(nn.Module):
 
     def __init__(self, model: Decoder) -> None:
         super().__init__()
-        table_VD = torch.empty(model.vocabulary, model.width).normal_(std=INIT_STD)
+        table_VD = torch.empty(model.vocabulary, model.width).normal_(std=model.init_std)
         self.embed_tokens = nn.Embedding.from_pretrained(table_VD, freeze=False)
         self.layers = nn.ModuleList(_Block(model) for _ in range(model.layers))
         self.out_norm = nn.RMSNorm(model.width, EPSILON)
