@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from algoray.trials.worker.user_log import log
     from algoray.workloads.custom.definition import CustomWorkload
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AlgorayError",
     "CustomWorkload",

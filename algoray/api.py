@@ -1,23 +1,21 @@
 """The functions of the public API."""
 
 import importlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from algoray.runner import frameworks, spec
 from algoray.runner.facts import Framework, Size
 from algoray.runner.options.config import RunConfig, build_config
 from algoray.runner.records.result import Result
+from algoray.typed_options import CompareOptions, PathLike, RunOptions, SweepOptions
 from algoray.workloads.registry import build_workload, find_facts
 
 if TYPE_CHECKING:
     from algoray.scoring.api import Comparison
     from algoray.trials.sweep.summary import SweepResult
-
-PathLike = str | os.PathLike[str]
 
 
 def run(
@@ -27,7 +25,7 @@ def run(
     *,
     config: PathLike | None = None,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Result:
     """Train one trial and return its result; a missed target is a result, not an error.
 
@@ -47,7 +45,7 @@ def sweep(
     *,
     config: PathLike | None = None,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[SweepOptions],
 ) -> "SweepResult":
     """Run the studies of these workloads, or of `all` or `qualification`.
 
@@ -67,7 +65,7 @@ def compare(
     pdf: PathLike | None = None,
     config: PathLike | None = None,
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[CompareOptions],
 ) -> "Comparison":
     """Tune entrants and a baseline equally and judge them on fresh seeds, or analyse a folder.
 
@@ -82,7 +80,7 @@ def trainable(
     workload: str,
     framework: Framework | None = None,
     submission: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Callable[[dict[str, Any]], Any]:
     """Return a trainable for your own `tune.Tuner`, whose config is the hyperparameters.
 
@@ -103,7 +101,7 @@ def local_ray() -> Iterator[None]:
         yield
 
 
-def _given(options: dict[str, Any], **named: Any) -> dict[str, Any]:
+def _given(options: Mapping[str, Any], **named: Any) -> dict[str, Any]:
     """Return what was really given, with each `no_x` turned into `x`."""
     given = {name: value for name, value in {**options, **named}.items() if value is not None}
     for name in [name for name in given if name.startswith("no_")]:

@@ -1,4 +1,4 @@
-"""The calls with which a submission supports `--micro-batches`: `algoray.micro_batches`."""
+"""The calls with which a submission supports `--micro-batches`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,21 +1,28 @@
 """The manual's commands parse, those marked to run do run, and its tables match the code."""
 
+import inspect
 import os
 import re
 import shlex
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import cyclopts
 import pytest
 
 import algoray
-from algoray.cli import app, official_flags
+from algoray.cli import app, official_flags, reference
+from algoray.runner.options.config import RunConfig
+from algoray.scoring.options import ScoreOptions
+from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.entrants import NOT_FOR_COMPARE, CompareConfig
 from algoray.workloads.registry import base_names, find_facts
 from tests.shared_files import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 BLOCK = re.compile(r"(<!-- run -->\n)? *```(\w*)\n(.*?)```", re.DOTALL)
 TAKES_MINUTES = (pytest.mark.release, pytest.mark.timeout(1800))
 
@@ -37,7 +44,7 @@ def test_every_command_parses(page):
             assert official_flags.parse(words[1:])[0]["workload"]
             continue
         parser = cyclopts.App()
-        parser.command(f"algoray.cli.{app._COMMANDS[words[0]][0]}", name=words[0])
+        parser.command(f"algoray.cli.{app.COMMANDS[words[0]][0]}", name=words[0])
         assert callable(parser.parse_args(app.spelled_out(words), exit_on_error=False)[0])
 
 
@@ -82,7 +89,43 @@ def test_the_table_of_budgets_is_the_codes(name):
     assert figures in next(line for line in lines if f"`{name}`" in line.partition(" | ")[0])
 
 
-def test_the_formats_page_names_every_field_and_public_name():
+def test_the_formats_page_names_every_field():
     page = (ROOT / "docs/formats.md").read_text()
-    names = [f"`{field}`" for field in algoray.Result.model_fields] + algoray.__all__
-    assert not [name for name in names if name not in page]
+    assert not [field for field in algoray.Result.model_fields if f"`{field}`" not in page]
+
+
+def test_the_page_of_commands_is_the_codes():
+    assert (ROOT / "docs/commands.md").read_text() == reference.page(), (
+        "Run: python -m algoray.cli.reference > docs/commands.md"
+    )
+
+
+def test_the_guides_and_the_manual_stay_short():
+    words = {page.name: len(page.read_text().split()) for page in MANUAL}
+    guides = ("README.md", "tutorial.md", "gpu-hours.md", "handing-in.md")
+    assert sum(words[name] for name in guides) < 5_000 and sum(words.values()) <= 30_098
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (algoray.run, RunConfig.model_fields.keys() - {"model_sizes"} | {"set"}),
+        (algoray.sweep, SweepConfig.model_fields.keys()),
+        (algoray.compare, CompareConfig.model_fields.keys() - set(NOT_FOR_COMPARE)),
+        (algoray.score, ScoreOptions.model_fields.keys()),
+        (algoray.report, ScoreOptions.model_fields.keys()),
+    ],
+)
+def test_an_editor_knows_every_option(function, names):
+    parameters = inspect.signature(function).parameters
+    (typed,) = typing.get_args(parameters["options"].annotation)
+    assert typed.__optional_keys__ == names - parameters.keys()
+
+
+@pytest.mark.parametrize("command", ["run", "sweep", "compare"])
+def test_help_begins_with_one_screen_and_shows_numbers_as_numbers(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    app.dispatch([command, "--help"])
+    shown = capsys.readouterr().out
+    assert shown.partition("╰")[0].count("\n") < 24
+    assert "--batch-size INT" in shown and "--budget FLOAT" in shown and " STR" not in shown

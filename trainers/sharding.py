@@ -1,4 +1,4 @@
-"""The few calls with which a submission supports `--shard`; users know it as `algoray.sharding`."""
+"""The calls with which a submission supports `--shard`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -10,36 +10,33 @@ from algoray.workloads.common.differences import RUNNER
 from algoray.workloads.registry import all_facts, base_name, find_facts
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end of generated -->)", re.DOTALL)
-_FRAMEWORKS = {"jax": "JAX", "pytorch": "PyTorch", None: "both"}
+_FRAMEWORKS = {"jax": " in JAX", "pytorch": " in PyTorch", None: ""}
 
 
-def _table(title: str, differences: Iterable[Difference]) -> str:
-    rows = [
-        ("changes", "framework", "official faults", "official runner", "algoray"),
-        ("---",) * 5,
-        *(
-            (
-                d.kind,
-                _FRAMEWORKS[d.framework],
-                "`fix`" if d.only_fixed else "any",
-                d.official,
-                d.ours,
-            )
-            for d in sorted(differences, key=lambda d: d.only_fixed)
-        ),
-    ]
-    return f"\n### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def _row(workloads: list[str], difference: Difference) -> tuple[str, ...]:
+    changes = difference.kind + _FRAMEWORKS[difference.framework]
+    names = ", ".join(f"`{name}`" for name in workloads) or "all"
+    return names, changes, difference.official, difference.ours
+
+
+def _table(rows: Iterable[tuple[str, ...]]) -> str:
+    header = [("workloads", "changes", "official runner", "algoray"), ("---",) * 4]
+    return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])
 
 
 def tables() -> str:
-    """Return a table for the runner, for each workload, and for what a variant adds."""
-    made = [_table("Every official workload", RUNNER)]
+    """Return a table of the default's differences, and one of those that `fix` adds."""
+    workloads: dict[Difference, list[str]] = {difference: [] for difference in RUNNER}
     for facts in all_facts():
         base = find_facts(base_name(facts.name)) if facts.kind == "variant" else None
-        inherited = (base and base.differences) or ()
-        if own := [d for d in facts.differences or () if d not in inherited]:
-            made.append(_table(facts.name, own))
-    return "".join(made) + "\n"
+        for difference in facts.differences or ():
+            if difference not in ((base and base.differences) or ()):
+                workloads.setdefault(difference, []).append(facts.name)
+    kept, fixed = (
+        _table(_row(names, each) for each, names in workloads.items() if each.only_fixed is wanted)
+        for wanted in (False, True)
+    )
+    return f"{kept}\n### With `--official-faults fix`\n{fixed}\n"
 
 
 def refreshed(page: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from algoray import __version__
 
-_COMMANDS = {
+COMMANDS = {
     "compare": ("compare:compare", "Find out whether an optimizer beats a tuned baseline."),
     "run": ("run:run", "Train one submission on one workload."),
     "sweep": ("sweep:sweep", "Run the studies and trials that a score needs."),
@@ -33,7 +33,7 @@ _OFFICIAL = "submission-runner"
 
 
 def _overview() -> str:
-    summaries = {name: summary for name, (_, summary) in _COMMANDS.items()}
+    summaries = {name: summary for name, (_, summary) in COMMANDS.items()}
     summaries[_OFFICIAL] = "Run with the official runner's flags and folders."
     rows = "".join(f"  {name:<19}{summary}\n" for name, summary in summaries.items())
     return (
@@ -62,7 +62,7 @@ def dispatch(arguments: list[str]) -> None:
         from algoray.cli.submission_runner import submission_runner
 
         submission_runner(arguments[1:])
-    elif name in _COMMANDS:
+    elif name in COMMANDS:
         import cyclopts
 
         app = cyclopts.App(
@@ -71,14 +71,14 @@ def dispatch(arguments: list[str]) -> None:
             result_action="return_value",
             suppress_keyboard_interrupt=False,
         )
-        app.command(f"algoray.cli.{_COMMANDS[name][0]}", name=name)
+        app.command(f"algoray.cli.{COMMANDS[name][0]}", name=name)
         try:
             app(spelled_out(arguments), exit_on_error=False, print_error=False)
         except cyclopts.CycloptsError as error:
             error.verbose = False
             raise UsageError(f"{error} See `algoray {name} --help`.") from None
     else:
-        raise unknown("command", name, [*_COMMANDS, _OFFICIAL])
+        raise unknown("command", name, [*COMMANDS, _OFFICIAL])
 
 
 def _terminate(number: int, frame: Any) -> None:

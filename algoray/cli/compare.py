@@ -35,13 +35,13 @@ def compare(
     Parameters
     ----------
     workloads
-        Names from `algoray workloads`; or one folder of results, to analyse the trials there.
+        Names from `algoray workloads`, or a folder of results to analyse.
     optimizer
-        An entrant, such as my_file.py:MyAdam or optax.lion; repeatable.
+        Such as mine.py:Mine or optax.lion; repeatable.
     submission
-        An entrant that is a built-in algorithm, or a submission's file or folder; repeatable.
+        A built-in algorithm, file or folder; repeatable.
     set
-        One hyperparameter for all entrants, which is then not tuned; repeatable.
+        Hold a hyperparameter fixed for all; repeatable.
     search_space
         A file for all entrants, or ENTRANT=FILE for one; repeatable. Default: the rate alone.
     format
@@ -55,9 +55,10 @@ def compare(
     """
     if json and format:
         raise UsageError(f"--json and --format {format} contradict each other. Give one.")
-    options |= {"optimizer": optimizer, "submission": submission, "search_space": search_space}
+    options |= {"optimizer": optimizer, "submission": submission}
+    options |= {"search_space": search_space, "set": set}
     with output_kept_for_json(json or bool(format)):
-        found = api.compare(workloads or None, set=set, pdf=pdf, config=config, **options)
+        found = api.compare(workloads or None, pdf=pdf, config=config, **options)
     if json:
         sys.stdout.write(strict_json(found))
     elif found.get("dry_run"):

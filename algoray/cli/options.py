@@ -13,41 +13,53 @@ import pydantic
 from cyclopts import Group, Parameter
 
 from algoray.runner.control import Control
+from algoray.runner.options.config import Placement
 
 Command = TypeVar("Command", bound=Callable[..., None])
-Switch = Annotated[bool, Parameter(negative=())]
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 
 
 # The options that a newcomer needs, which help shows first, and then the rest by subject.
 FIRST = Group("Start here", sort_key=0)
 _SUBJECTS = {
-    FIRST: (
-        "submission optimizer framework hparams set search_space objective max_steps seed out "
-        "in_process resume time_scale baseline"
+    FIRST: "submission optimizer baseline set out in_process resume dry_run",
+    Group("Hyperparameters and tuning", sort_key=1): (
+        "hparams search_space ruleset studies trials grid seeds group_by objective objective_at "
+        "objective_mode scheduler search"
     ),
-    Group("Tuning", sort_key=1): (
-        "ruleset studies trials grid seeds objective_at objective_mode prune scheduler search "
-        "group_by"
+    Group("What is trained, and how", sort_key=2): (
+        "framework size seed batch_size init_from precision official_faults jax_style "
+        "torch_compile compile_cache"
     ),
-    Group("Cost", sort_key=2): (
-        "dry_run max_concurrent time_limit max_gpu_hours give_up gpus_per_trial micro_batches"
+    Group("Length, clock and evaluation", sort_key=3): (
+        "step_hint max_steps budget target stop_at_target time_scale eval_period eval_every_steps "
+        "eval_splits eval_batch_size"
     ),
-    Group("The clock and evaluation", sort_key=3): (
-        "budget eval_period eval_every_steps eval_splits eval_batch_size step_hint target "
-        "stop_at_target"
+    Group("Spending fewer hours", sort_key=4): "max_gpu_hours time_limit prune give_up",
+    Group("Results and checkpoints", sort_key=5): (
+        "name study trial overwrite stored_code keep_checkpoints checkpoint_every wandb profile"
     ),
-    Group("Results and checkpoints", sort_key=4): (
-        "name study trial overwrite stored_code init_from keep_checkpoints checkpoint_every "
-        "wandb profile config json format pdf"
-    ),
-    Group("Data", sort_key=5): "data_dir synthetic local_cache loader_workers loader_placement",
-    Group("Where it runs", sort_key=6): (
-        "workers devices_per_worker device nodes gpus_per_node accelerator address "
-        "wait_for_nodes max_restarts frozen_after install_requirements"
+    Group("This command's input and output", sort_key=6): "config json format pdf",
+    Group("Data", sort_key=7): "data_dir synthetic local_cache loader_workers loader_placement",
+    Group("Devices and machines", sort_key=8): (
+        "workers devices_per_worker device micro_batches shard gpus_per_trial max_concurrent nodes "
+        "gpus_per_node accelerator address wait_for_nodes max_restarts frozen_after "
+        "install_requirements"
     ),
 }
 _GROUPS = {name: group for group, names in _SUBJECTS.items() for name in names.split()}
-_OTHER = Group("What is trained, and how", sort_key=7)
+# What stands for a flag's value, where its type does not tell.
+_PLACEHOLDERS = {
+    "DURATION": "checkpoint_every time_limit",
+    "FILE": "search_space config hparams",
+    "PATH": "out data_dir local_cache init_from pdf",
+    "NAME=VALUE": "set",
+    "HOST:PORT": "address",
+    "METRIC": "objective",
+    "A,B": "workloads submissions",
+    "[FLOAT]": "give_up",
+}
+_PLACEHOLDER_OF = {name: word for word, names in _PLACEHOLDERS.items() for name in names.split()}
 Repeated = Annotated[list[str] | None, Parameter(negative=())]
 
 
@@ -62,10 +74,31 @@ def _flag_type(annotation: Any) -> Any:
     return str
 
 
+def _kinds(annotation: Any) -> Iterator[str]:
+    """Yield a word for each kind of value that the model takes."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        yield from map(str, parts)
+    elif origin is Annotated:
+        yield from _kinds(parts[0])
+    elif origin in (typing.Union, types.UnionType):
+        yield from (word for part in parts for word in _kinds(part))
+    elif annotation is not type(None):
+        yield {int: "INT", float: "FLOAT"}.get(annotation, "NAME")
+
+
 def _grouped(parameter: inspect.Parameter) -> inspect.Parameter:
-    named = parameter.kind == parameter.KEYWORD_ONLY
-    about = Parameter(group=_GROUPS.get(parameter.name, _OTHER) if named else FIRST)
+    if parameter.kind != parameter.KEYWORD_ONLY:
+        return parameter.replace(annotation=Annotated[parameter.annotation, Parameter(group=FIRST)])
+    about = Parameter(group=_GROUPS[parameter.name])
     return parameter.replace(annotation=Annotated[parameter.annotation, about])
+
+
+def _with_placeholder(parameter: inspect.Parameter) -> inspect.Parameter:
+    word = _PLACEHOLDER_OF.get(parameter.name, "NAME" if parameter.annotation == Repeated else None)
+    if word is None or parameter.kind != parameter.KEYWORD_ONLY:
+        return parameter
+    return parameter.replace(annotation=Annotated[parameter.annotation, Parameter(metavar=word)])
 
 
 def with_options(
@@ -75,7 +108,9 @@ def with_options(
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
-        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        own = [
+            _with_placeholder(p) for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD
+        ]
         added = []
         for name, field in model.model_fields.items():
             if name in signature.parameters or name in without or (only and name not in only):
@@ -85,6 +120,8 @@ def with_options(
                 text += f" Default: {field.default}."
             about = Parameter(
                 help=text,
+                metavar=_PLACEHOLDER_OF.get(name) or "|".join(_kinds(field.annotation)),
+                show_choices=False,
                 show_default=False,
                 negative=() if field.default is False else None,
                 allow_leading_hyphen=name == "seed",
@@ -92,7 +129,7 @@ def with_options(
             annotation = Annotated[kind | None, about]  # type: ignore[valid-type]
             keyword = inspect.Parameter.KEYWORD_ONLY
             added.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
-        if not only:
+        if issubclass(model, Placement) and not only:
             own, added = ([_grouped(parameter) for parameter in some] for some in (own, added))
         command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in (*own, *added)}

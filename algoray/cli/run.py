@@ -35,6 +35,7 @@ def run(
     """
     from algoray.trials.driver.console import summary
 
+    options |= {"hparams": hparams, "set": set}
     with output_kept_for_json(json):
-        result = api.run(workload, hparams=hparams, set=set, config=config, **options)
+        result = api.run(workload, config=config, **options)
     print(result.to_json().rstrip() if json else summary(result))

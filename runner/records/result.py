@@ -18,7 +18,7 @@ _CONDITIONS = pydantic.TypeAdapter(Conditions)
 
 
 class Result(pydantic.BaseModel, frozen=True):
-    """A trial's outcome; `docs/formats.md` explains each field."""
+    """A trial's outcome, with the fields of `result.json`; `Result.read(folder)` opens one."""
 
     format_version: int = FORMAT_VERSION
     status: Literal["reached", "missed", "diverged", "failed", "pruned"]

@@ -32,7 +32,7 @@ class CompareConfig(SweepConfig, frozen=True):
     """Everything that defines one entrant's part in a comparison."""
 
     baseline: Location = "adamw"
-    """What the others are measured against: a built-in algorithm, a submission or an optimizer."""
+    """The submission or optimizer to beat."""
     group_by: str | None = None
     """A hyperparameter, each of whose values gets a row of its own."""
     seeds: Annotated[Count, Field(ge=2, le=100)] = 5

@@ -24,7 +24,7 @@ LOSS_TYPES = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CustomWorkload:
-    """Data, a model and a target; docs/workloads/custom.md describes each field."""
+    """A workload of your own: data, a model and a target."""
 
     name: str
     data: Callable[[Path], Mapping[str, tuple[Any, Any]]]
