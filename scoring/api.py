@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
-from algoray.scoring.options import ScoreOptions, listed
+from algoray.scoring.options import ScoreKeywords, ScoreOptions, listed
 from algoray.scoring.rank.experiments import Findings, Question, read_experiments
 from algoray.scoring.rank.scoreboard import Scoreboard, score_folder
 from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root
@@ -57,7 +57,7 @@ def analyse(root: PathLike, question: Question, pdf: PathLike | None, **more: An
     return Comparison(findings, **more)
 
 
-def score(root: PathLike, **options: Any) -> Scores:
+def score(root: PathLike, **options: Unpack[ScoreKeywords]) -> Scores:
     """Score a results folder. The options are the flags of `algoray score`, with underscores."""
     with local_root(root) as folder:
         return Scores(score_folder(folder, **options))
@@ -69,7 +69,7 @@ def report(
     out: PathLike | None = None,
     pdf: PathLike | None = None,
     x_axis: Measure | None = None,
-    **options: Any,
+    **options: Unpack[ScoreKeywords],
 ) -> Path:
     """Write the report and return its path. The options are the flags of `algoray report`."""
     return make_report(root, out, pdf, x_axis, options)[1][0]

@@ -1,7 +1,7 @@
 """The options that `score` and `report` share."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -21,6 +21,21 @@ def listed(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+
+
+class ScoreKeywords(TypedDict, total=False):
+    """`ScoreOptions` as the keywords of a function, for editors and type checkers."""
+
+    by: Literal["seconds", "steps", "examples"]
+    against: Literal["leaderboard"]
+    workloads: str | Sequence[str]
+    submissions: str | Sequence[str]
+    reference: str
+    method: Literal["published", "rules"]
+    benchmark: Literal["0.5", "0.6", "1.0"]
+    ruleset: Literal["external", "self"]
+    studies: int
+    allow_mixed: bool
 
 
 class ScoreOptions(pydantic.BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):

@@ -17,7 +17,8 @@ under [Python](#python) are public. Everything else may change.
 """
 # These mean the same wherever they appear, in whichever words a command's help says so.
 _ALIKE = (
-    ["--json", "--set", "--submission", "--optimizer", "--hparams", "--framework", "--data-dir", "--in-process"]
+    *("--json", "--set", "--submission", "--optimizer"),
+    *("--hparams", "--framework", "--data-dir", "--in-process"),
 )
 
 
