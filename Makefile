@@ -52,7 +52,7 @@ test-newest-jax: $(NEWEST)/installed
 # XLA's compiler for GPUs, in a folder of its own so that no other test's JAX loads it.
 .venv/xla-cuda: .venv/installed
 	rm -rf $@
-	jax=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && $(BIN)/pip install --quiet --no-deps \
+	jax=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && $(BIN)/python -m pip install --quiet --no-deps \
 		--target $@ jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax \
 		'nvidia-cuda-nvcc==13.0.*' 'nvidia-cuda-crt==13.0.*' 'nvidia-nvvm==13.0.*'
 
