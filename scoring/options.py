@@ -33,7 +33,7 @@ class ScoreKeywords(TypedDict, total=False):
     reference: str
     method: Literal["published", "rules"]
     benchmark: Literal["0.5", "0.6", "1.0"]
-    ruleset: Literal["external", "self"]
+    ruleset: Literal["self", "external"]
     studies: int
     allow_mixed: bool
 
@@ -55,7 +55,7 @@ class ScoreOptions(pydantic.BaseModel, frozen=True, extra="forbid", use_attribut
     """`published` reproduces the leaderboard; `rules` follows the written rules."""
     benchmark: Literal["0.5", "0.6", "1.0"] | None = None
     """The version whose workloads and budgets apply: 1.0, unless the logs are plainly of 0.5."""
-    ruleset: Literal["external", "self"] | None = None
+    ruleset: Literal["self", "external"] | None = None
     """The tuning ruleset. Default: read from the results."""
     studies: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Studies expected of each workload, in place of the official count."""

@@ -19,7 +19,7 @@ FACTS = Facts(
     budget_s=60,
     eval_period_s=1,
     step_hint=200,
-    batch_size=16,
+    batch_size=32,
     eval_batch_size=1_024,
     # The size of the training split depends on the text.
     examples=Examples(30_000, chars.EVALUATED, chars.EVALUATED, chars.EVALUATED),
