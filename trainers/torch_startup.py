@@ -3,9 +3,11 @@
 import contextlib
 import datetime
 import os
+import secrets
 import socket
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -61,7 +63,13 @@ def start(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> No
     # A process group puts its rank before each line of a traceback, also in a user's own process.
     cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
     if peers.workers > 1:
-        _join(hardware, peers)
+        dist.init_process_group(
+            torch_mesh.backend(),
+            store=_store(hardware, peers, cleanup),
+            rank=peers.rank,
+            world_size=peers.workers,
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
     elif not dist.is_initialized():
         torch_mesh.ensure_group()
         cleanup.callback(dist.destroy_process_group)
@@ -81,18 +89,17 @@ def _choose_kernels(hardware: Hardware, cleanup: contextlib.ExitStack) -> None:
         torch.compiler.reset()  # Code compiled by an earlier trial in this process.
 
 
-def _join(hardware: Hardware, peers: Peers) -> None:
+def _store(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> dist.Store:
     host = hardware.rank_info.host
+    if peers.broadcast(lambda: host.startswith("127.")):
+        # A store over TCP would ask the network's name server what the loopback address is called.
+        path = peers.broadcast(lambda: os.path.join(tempfile.gettempdir(), secrets.token_hex(16)))
+        if peers.leads:
+            cleanup.callback(Path(path).unlink, missing_ok=True)
+        return dist.FileStore(path, peers.workers)
     # Left to itself, the store listens on every interface.
     server = socket.create_server((host, 0)) if peers.leads else None
     host, port = peers.broadcast(lambda: (host, server.getsockname()[1] if server else 0))
-    store = dist.TCPStore(
+    return dist.TCPStore(
         host, port, peers.workers, peers.leads, master_listen_fd=server.detach() if server else None
-    )
-    dist.init_process_group(
-        torch_mesh.backend(),
-        store=store,
-        rank=peers.rank,
-        world_size=peers.workers,
-        timeout=_COLLECTIVE_TIMEOUT,
     )
