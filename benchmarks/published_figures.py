@@ -1,14 +1,17 @@
-"""Derive the shipped leaderboard and give-up envelopes from the published self-tuning logs.
+"""Derive the shipped times, curves and give-up envelopes from the published self-tuning logs.
 
 python -m benchmarks.published_figures LOG_FOLDER
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from algoray.scoring.options import ScoreOptions
-from algoray.scoring.rank import leaderboard
+from algoray.scoring.rank import faults, leaderboard
 from algoray.scoring.rank.group import read_group
 from algoray.scoring.rank.times import group_times
 from algoray.trials.sweep import giving_up
@@ -20,6 +23,7 @@ CREDIT = (
     "commit ec13723), Apache License 2.0."
 )
 UNEVEN = 1.25
+MOST_POINTS = 16
 
 
 def is_uneven(trials):
@@ -32,16 +36,34 @@ def success(trial):
     return hit and [hit.seconds, int(hit.steps), before.seconds, int(before.steps)]
 
 
+def thinned(result):
+    """Return a few evaluations of the trial that set the time, or else of the median one."""
+    trial = result.median or result.seeds.trials[len(result.seeds.trials) // 2]
+    curve = trial.curve
+    rows = [
+        row
+        for row in range(int(min(trial.evaluations, len(curve.values))))
+        if math.isfinite(curve.values[row])
+    ]
+    kept = np.unique(np.linspace(0, len(rows) - 1, MOST_POINTS).round().astype(int))
+    return [
+        [round(curve.clock_s[row]), int(curve.steps[row]), float(f"{curve.values[row]:.6g}")]
+        for row in (rows[place] for place in kept)
+    ]
+
+
 def figures(root):
     """Return the content of each shipped file."""
     group = read_group(root, ScoreOptions())
+    times = group_times(group, "published")
     submissions = {
         name: {
             "framework": next(iter(results.values())).trials[0].framework,
             "uneven": [workload for workload, got in results.items() if is_uneven(got.trials)],
+            "step_s": {w: round(faults.step_s(got), 4) for w, got in results.items()},
             "studies": {w: list(map(success, got.trials)) for w, got in results.items()},
         }
-        for name, results in group_times(group, "published").items()
+        for name, results in times.items()
     }
     envelopes = {w: envelope_of([t for t in group.trials if t.workload == w]) for w in group.scored}
     return {
@@ -51,6 +73,16 @@ def figures(root):
             "about": "Each study's seconds and steps to target, then those of the evaluation "
             f"before; null is a miss. Uneven step times differ by over {UNEVEN} times.",
             "submissions": submissions,
+        },
+        leaderboard.CURVES: {
+            "format_version": 1,
+            "credit": CREDIT,
+            "about": f"The seconds, step and validation value of up to {MOST_POINTS} evaluations "
+            "of the median trial.",
+            "submissions": {
+                name: {workload: thinned(got) for workload, got in results.items()}
+                for name, results in times.items()
+            },
         },
         giving_up.FIGURES: {
             "format_version": 1,

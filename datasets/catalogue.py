@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from algoray.datasets.cache import MANIFEST, Cache, cache_folder
-from algoray.datasets.corpus import MODULES, find_corpus
+from algoray.datasets.corpus import MODULES, Corpus, find_corpus
 from algoray.datasets.disk import gigabytes
 from algoray.datasets.preparation import Executor, prepare
 from algoray.runner.errors import StorageError, UsageError
@@ -87,10 +87,13 @@ def survey(location: str, *, every_byte: bool) -> list[State]:
     return states
 
 
+def command_for(corpus: Corpus) -> str:
+    return f"algoray data prepare {corpus.name}" + ("" if corpus.downloads else " --source PATH")
+
+
 def _how_to_prepare(name: str) -> str:
     corpus = find_corpus(name)
-    sizes = corpus.sizes
-    command = f"algoray data prepare {name}" + ("" if corpus.downloads else " --source PATH")
+    sizes, command = corpus.sizes, command_for(corpus)
     cache, source = gigabytes(1e9 * sizes.cache_gb), gigabytes(1e9 * sizes.source_gb)
     return f"{cache}, from {source}: {command}"
 

@@ -11,7 +11,7 @@ from algoray.runner.system import storage
 from algoray.scoring.options import ScoreKeywords, ScoreOptions, listed
 from algoray.scoring.rank.experiments import Findings, Question, read_experiments
 from algoray.scoring.rank.scoreboard import Scoreboard, score_folder
-from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root
+from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root, local_root_if_given
 from algoray.scoring.show import verdicts
 from algoray.scoring.show.tables import Format, format_table
 from algoray.scoring.versions import Measure
@@ -57,14 +57,14 @@ def analyse(root: PathLike, question: Question, pdf: PathLike | None, **more: An
     return Comparison(findings, **more)
 
 
-def score(root: PathLike, **options: Unpack[ScoreKeywords]) -> Scores:
+def score(root: PathLike | None = None, **options: Unpack[ScoreKeywords]) -> Scores:
     """Score a results folder. The options are the flags of `algoray score`, with underscores."""
-    with local_root(root) as folder:
+    with local_root_if_given(root) as folder:
         return Scores(score_folder(folder, **options))
 
 
 def report(
-    root: PathLike,
+    root: PathLike | None = None,
     *,
     out: PathLike | None = None,
     pdf: PathLike | None = None,
@@ -76,7 +76,7 @@ def report(
 
 
 def make_report(
-    root: PathLike,
+    root: PathLike | None,
     out: PathLike | None,
     pdf: PathLike | None,
     x_axis: Measure | None,
@@ -85,12 +85,13 @@ def make_report(
     """Write the report; return its warnings, and the page followed by any PDFs."""
     from algoray.scoring.show.report import write_report
 
-    page = Path(out or ("." if storage.is_remote(os.fspath(root)) else root)).expanduser()
-    with local_root(root, (*RECORDS, EVERYTHING)) as folder:
+    beside = "." if root is None or storage.is_remote(os.fspath(root)) else root
+    page = Path(out or beside).expanduser()
+    with local_root_if_given(root, (*RECORDS, EVERYTHING)) as folder:
         board = score_folder(folder, **options)
         figures = Path(pdf).expanduser() if pdf else None
         findings = Findings([])
-        if any(trial.purpose for trial in board.group.trials):
+        if folder and any(trial.purpose for trial in board.group.trials):
             chosen = ScoreOptions.of(options)
             question = Question(
                 submissions=chosen.submissions or (), workloads=chosen.workloads or ()

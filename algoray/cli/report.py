@@ -10,7 +10,7 @@ from algoray.scoring.options import ScoreOptions
 
 @with_options(ScoreOptions)
 def report(
-    root: str,
+    root: str | None = None,
     *,
     out: Path | None = None,
     pdf: Path | None = None,
@@ -23,6 +23,7 @@ def report(
     ----------
     root
         A folder of submissions, or one submission's folder; or an s3:// or gs:// URI of the first.
+        `--against leaderboard` needs none.
     out
         The HTML file, or a folder for it; by default report.html in ROOT.
     pdf

@@ -11,7 +11,7 @@ from algoray.scoring.options import ScoreOptions
 
 @with_options(ScoreOptions)
 def score(
-    root: str,
+    root: str | None = None,
     *,
     format: Literal["csv", "markdown", "latex"] | None = None,
     json: Switch = False,
@@ -24,6 +24,7 @@ def score(
     ----------
     root
         A folder of submissions, or one submission's folder; or an s3:// or gs:// URI of the first.
+        `--against leaderboard` needs none.
     format
         Print one table in this format; warnings and notes go to standard error.
     json
@@ -33,13 +34,13 @@ def score(
     """
     from algoray.runner.system.files import strict_json
     from algoray.scoring.rank.scoreboard import score_folder
-    from algoray.scoring.read.layout import local_root
+    from algoray.scoring.read.layout import local_root_if_given
     from algoray.scoring.show.official_tables import write_tables
     from algoray.scoring.show.tables import format_table
 
     if json and format:
         raise UsageError(f"--json and --format {format} contradict each other. Give one.")
-    with local_root(root) as folder:
+    with local_root_if_given(root) as folder:
         board = score_folder(folder, **options)
         written = write_tables(board, out.expanduser()) if out else []
         if json or format:

@@ -14,6 +14,8 @@ from algoray.runner.errors import TrialError
 from algoray.trials.sweep.config import SweepConfig
 
 if TYPE_CHECKING:
+    from algoray.trials.sweep.needed_data import NeededData
+    from algoray.trials.sweep.rehearsal import Rehearsal
     from algoray.trials.sweep.summary import SweepResult, WorkloadSummary
 
 
@@ -97,22 +99,84 @@ def _print_trials(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str])
 
 
 def _print_plan(found: "SweepResult") -> None:
-    _print_trials(
-        [t | {"budget_s": f"{t['budget_s']:,g}"} for t in found.plan], {"budget_s": "budget, s"}
-    )
-    print(
-        f"\n{len(found.plan)} trials, each on {found.gpus_per_trial:g} GPUs. Evaluation "
-        "comes on top of these hours.\n"
-        f"Worst case, with every budget spent: {found.worst_case_gpu_hours:,.1f} GPU hours."
-    )
-    if found.expected_gpu_hours is None:
-        print("That is at the official pace. For this hardware's, run `algoray calibrate` first.")
+    if found.forecast:
+        _print_forecast(found, found.forecast)
     else:
+        rows = [t | {"budget_s": f"{t['budget_s']:,g}"} for t in found.plan]
+        _print_trials(rows, {"budget_s": "budget, s"})
+    _print_data(found.data)
+    print(
+        f"\nThe whole sweep has {len(found.plan)} trials, each on {_gpus(found.gpus_per_trial)}. "
+        "Evaluation comes on top of these hours.\n"
+        f"Worst case, with every budget spent: {found.worst_case_gpu_hours:,.1f} GPU hours.\n"
+        f"Expected, for a submission like the published ones: "
+        f"{found.expected_gpu_hours:,.1f} GPU hours, "
+        f"in {found.expected_hours:,.1f} hours with {found.at_once} at once."
+    )
+    if assumed := found.assumes_official_pace:
+        where = "" if len(assumed) >= len(found.workloads) else f" on {', '.join(assumed)}"
         print(
-            f"Expected, for a submission like the published ones: "
-            f"{found.expected_gpu_hours:,.1f} GPU hours, "
-            f"in {found.expected_hours:,.1f} hours with {found.at_once} at once."
+            f"This assumes the official pace for each card{where}, that of an A100. For this "
+            "hardware's, run `algoray calibrate` first."
         )
+
+
+def _gpus(count: float) -> str:
+    return "1 GPU" if count == 1 else f"{count:g} GPUs"
+
+
+def _print_forecast(found: "SweepResult", forecast: "Rehearsal") -> None:
+    cards = found.gpus_per_trial * found.at_once
+    print(
+        f"{forecast.gpu_hours:,.4g} GPU hours are left, which is {forecast.gpu_hours / cards:,.4g} "
+        f"hours on {_gpus(cards)}."
+    )
+    if forecast.trials:
+        print("These trials are likely to run. Each result may change which comes next.\n")
+        print_table(
+            ("workload", "study", "trial", "GPU hours", "chance that it runs"),
+            (
+                (t.workload, t.study, t.trial, f"{t.gpu_hours:.3g}", f"{t.chance:.0%}")
+                for t in forecast.trials
+            ),
+        )
+    else:
+        print("No trial is likely to end within them.")
+    if forecast.score_widths and forecast.place_widths:
+        (score_now, score), (places_now, places) = forecast.score_widths, forecast.place_widths
+        print(
+            f"\nAfter them, the estimate's 90% interval will be about {score:.2f} of a score and "
+            f"{places:.0f} places wide. Now it is {score_now:.2f} and {places_now:.0f}."
+        )
+    _print_left_out(found, "Likely to be left out")
+
+
+def _print_data(data: Sequence["NeededData"]) -> None:
+    from algoray.datasets.disk import gigabytes
+
+    def sizes(*sizes_gb: float) -> list[str]:
+        return [gigabytes(1e9 * size) for size in sizes_gb]
+
+    if not data:
+        return
+    print()
+    print_table(
+        ("data set", "download", "cache", "to prepare it"),
+        (
+            (d.name, *sizes(d.download_gb, d.disk_gb), "prepared" if d.prepared else d.command)
+            for d in data
+        ),
+    )
+    if missing := [each for each in data if not each.prepared]:
+        download_gb, disk_gb = sum(d.download_gb for d in missing), sum(d.disk_gb for d in missing)
+        most_gb = download_gb + disk_gb + max(each.unpacked_gb for each in missing)
+        download, disk, most = sizes(download_gb, disk_gb, most_gb)
+        print(f"Still to download: {download}. Disk: {disk}, and up to {most} while preparing.")
+
+
+def _print_left_out(found: "SweepResult", title: str) -> None:
+    if found.left_out:
+        print(f"\n{title}:", *(f"  {each}" for each in found.left_out), sep="\n")
 
 
 def _print_results(found: "SweepResult") -> None:
@@ -159,9 +223,15 @@ def _print_results(found: "SweepResult") -> None:
     counts = collections.Counter(trial.status for trial in found.trials)
     if counts:
         print("\nTrials: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + ".")
-    if left := len(found.plan) - len(found.trials):
-        print(
-            f"{found.stopped_by} stopped it with {left} trials unfinished. Carry on with --resume."
-        )
+    _print_left_out(found, "Left out")
+    score = f"algoray score {shlex.quote(found.out)}"
+    if not (left := len(found.plan) - len(found.trials)):
+        print(f"Score it: {score}")
+        return
+    if found.stopped_by == "data":
+        print(f"{left} trials wait for their data. Prepare it, and carry on with --resume.")
     else:
-        print(f"Score it: algoray score {shlex.quote(found.out)}")
+        way = "a higher limit and --resume" if found.left_out else "--resume"
+        print(f"{found.stopped_by} stopped it with {left} trials unfinished. Carry on with {way}.")
+    if any(each.share_of_doubt is not None for each in found.left_out):
+        print(f"Estimate its place: {score} --against leaderboard")

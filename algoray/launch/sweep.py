@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from algoray.runner.errors import UsageError, WorkerLostError
 from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.options.config import WAIT_S, build_config, read_options
 from algoray.runner.options.hyperparameters import read_assignments
+from algoray.runner.system import storage
 from algoray.runner.wording import counted
 from algoray.trials import varied
 from algoray.trials.driver import interrupts
@@ -26,14 +27,19 @@ from algoray.trials.plan import Plan, SubmissionSource
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.console import QuietSweep, SweepConsole
 from algoray.trials.sweep.folders import WorkloadFolders, was_swept
+from algoray.trials.sweep.hour_limit import HourLimit, LeftOut
+from algoray.trials.sweep.needed_data import NeededData, needed_data
 from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.planning import SweepPlan, plan_sweep
+from algoray.trials.sweep.rehearsal import plan_hours
 from algoray.trials.sweep.scheduler import Search, SweepScheduler
 from algoray.trials.sweep.summary import SweepResult, summarise
 from algoray.trials.sweep.trial import Relay, SweepTrial, run_sweep_trial
 
 _COUNT_NODES_EVERY_S = 2.0
 Config = TypeVar("Config", bound=SweepConfig)
+# The name of some trials in the tables, to their sweep and workload.
+_Groups = Mapping[str, tuple[SweepPlan, str]]
 
 
 def configure(
@@ -92,13 +98,13 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
     groups = {
         f"{d.name}/{w}" if len(sweeps) > 1 else w: (d, w) for d in sweeps for w in d.workloads
     }
+    data = needed_data(config, sweeps[0].workloads, visible=_sees_data(config))
     if config.dry_run:
-        trials = [
-            SweepTrial(plan, group=varied.group_name(name, plan))
-            for name, (each, workload) in groups.items()
-            for plan in each.plans(workload)
-        ]
-        return summarise(config, trials, *likely_hardware(config))
+        return _dry_run(config, groups, data)
+    # With all the hours that it needs, a sweep is after a whole score, and refuses to lack data.
+    unprepared = {w: d for w, d in data.items() if config.max_gpu_hours and d.prepared is False}
+    if len(unprepared) == len(sweeps[0].workloads):
+        raise _nothing_prepared(config, groups, unprepared)
     with ExitStack() as stack:
         # Submissions get one seed, so that they are compared on the same weights and batches.
         leading: dict[str, WorkloadFolders] = {}
@@ -106,25 +112,83 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
         # One that joins a resumed sweep takes the seed of those that are there already.
         for name in sorted(groups, key=lambda name: not was_swept(*groups[name])):
             each, workload = groups[name]
+            if workload in unprepared:
+                each = dataclasses.replace(each, local=False)  # Nor are its packages needed yet.
             opened[name] = WorkloadFolders(each, workload, stack, name, leading.get(workload))
             leading.setdefault(workload, opened[name])
         folders = [opened[name] for name in groups]
         trials = [trial for workload in folders for trial in workload.trials]
-        if not (firsts := _first_plans(folders)):
-            return summarise(config, trials, *likely_hardware(config))
-        for plan in firsts:
-            Objective.of(config, plan)
-            check_here(plan)
-        log = folders[0].store.path / LOG
-        launcher = stack.enter_context(launcher_for(config, packages_of(sweeps), log))
-        stopped_by = run_trials(sweeps, folders, launcher, began, quiet=quiet, search=search)
-    return summarise(config, trials, *likely_hardware(config), stopped_by)
+        gpus, at_once = likely_hardware(config)
+        if firsts := _first_plans(folders, unprepared):
+            for plan in firsts:
+                Objective.of(config, plan)
+                check_here(plan)
+            log = folders[0].store.path / LOG
+            launcher = stack.enter_context(launcher_for(config, packages_of(sweeps), log))
+            scheduler = _run(sweeps, folders, launcher, began, quiet, search, None, unprepared)
+            stopped_by, limit = scheduler.stopped_by, scheduler.limit
+        else:
+            stopped_by = None
+            limit = (
+                HourLimit(config, trials, gpus, unprepared).with_results() if unprepared else None
+            )
+    left_out = limit.left_out() if limit and stopped_by != "--time-limit" else []
+    if left_out and not stopped_by:
+        stopped_by = "--max-gpu-hours" if any(not each.data for each in left_out) else "data"
+    return summarise(config, trials, gpus, at_once, stopped_by, left_out=left_out)
 
 
-def _first_plans(folders: Sequence[WorkloadFolders]) -> list[Plan]:
-    """Return a plan for each group that has trials left."""
+def _sees_data(config: SweepConfig) -> bool:
+    """Say whether it matters which data is prepared, and can be told from here."""
+    wanted = config.dry_run or config.max_gpu_hours is not None
+    return wanted and (trains_here(config) or storage.is_remote(config.data_dir or ""))
+
+
+def _unbegun(name: str, sweep: SweepPlan, workload: str) -> list[SweepTrial]:
+    plans = dataclasses.replace(sweep, local=False).plans(workload)
+    return [SweepTrial(plan, group=varied.group_name(name, plan)) for plan in plans]
+
+
+def _dry_run(config: SweepConfig, groups: _Groups, data: Mapping[str, NeededData]) -> SweepResult:
+    gpus, at_once = likely_hardware(config)
+    trials, held_s = [], 0.0
+    for name, (each, workload) in groups.items():
+        if config.max_gpu_hours and config.resume and was_swept(each, workload):
+            with ExitStack() as stack:
+                folders = WorkloadFolders(each, workload, stack, name)
+            trials += folders.trials
+            held_s += folders.device_time.held_s
+        else:
+            trials += _unbegun(name, each, workload)
+    left_out: list[LeftOut] = []
+    forecast, wanted = None, trials
+    if config.max_gpu_hours:
+        limit = HourLimit(config, trials, gpus).with_results()
+        limit.hold(held_s)
+        forecast, left_out = plan_hours(limit.chooser, trials)
+        likely = {each.workload for each in forecast.trials}
+        wanted = [trial for trial in trials if trial.group in likely]
+    needed = dict.fromkeys(data[trial.workload] for trial in wanted if trial.workload in data)
+    return summarise(
+        config, trials, gpus, at_once, left_out=left_out, forecast=forecast, data=list(needed)
+    )
+
+
+def _nothing_prepared(
+    config: SweepConfig, groups: _Groups, unprepared: Mapping[str, NeededData]
+) -> UsageError:
+    trials = [trial for name, group in groups.items() for trial in _unbegun(name, *group)]
+    left_out = HourLimit(config, trials, likely_hardware(config)[0], unprepared).left_out()
+    return UsageError(
+        f"No workload's data is prepared in {config.data_dir}. Prepare some, or give --data-dir; "
+        "--dry-run shows which fit into the hours." + "".join(f"\n  {each}" for each in left_out)
+    )
+
+
+def _first_plans(folders: Sequence[WorkloadFolders], unprepared: Collection[str]) -> list[Plan]:
+    """Return a plan for each group that has trials left, and the data for them."""
     left = (trial for workload in folders for trial in workload.trials if not trial.result)
-    return list({trial.group: trial.plan for trial in left}.values())
+    return list({t.group: t.plan for t in left if t.workload not in unprepared}.values())
 
 
 def run_trials(
@@ -134,17 +198,33 @@ def run_trials(
     began: float,
     *,
     quiet: bool,
-    search: Search | None = None,
     plan_more: Callable[[], None] | None = None,
 ) -> str | None:
     """Run the trials that are left, and return the option that stopped them early, if one did."""
-    config = sweeps[0].config
-    left = sum(not trial.result for workload in folders for trial in workload.trials)
-    layout, at_once = _share_out(config, _first_plans(folders), launcher, left)
+    return _run(sweeps, folders, launcher, began, quiet, None, plan_more, {}).stopped_by
+
+
+def _run(
+    sweeps: Sequence[SweepPlan],
+    folders: Sequence[WorkloadFolders],
+    launcher: Launcher,
+    began: float,
+    quiet: bool,
+    search: Search | None,
+    plan_more: Callable[[], None] | None,
+    unprepared: Mapping[str, NeededData],
+) -> SweepScheduler:
+    config, trials = sweeps[0].config, [trial for each in folders for trial in each.trials]
+    left = sum(not trial.result and trial.workload not in unprepared for trial in trials)
+    layout, at_once = _share_out(config, _first_plans(folders, unprepared), launcher, left)
+    devices, limit, what = layout.devices * layout.gpu_share, None, "Sweeping"
+    if plan_more:
+        what = "Starting with"
+    elif config.max_gpu_hours:
+        limit, what = HourLimit(config, trials, devices, unprepared), "Choosing among"
     with ExitStack() as stack:
         view = QuietSweep() if quiet else SweepConsole(stack.enter_context(live_display()))
-        what = f"{'Starting with' if plan_more else 'Sweeping'} {counted(left, 'trial')}"
-        view.say(f"{what}, up to {at_once} at once, each on {layout}.")
+        view.say(f"{what} {counted(left, 'trial')}, up to {at_once} at once, each on {layout}.")
         signals = stack.enter_context(interrupts.caught())
 
         @functools.lru_cache(1)
@@ -158,14 +238,18 @@ def run_trials(
             signals,
             view,
             lambda: room(time.monotonic() // _COUNT_NODES_EVERY_S),
-            layout.devices * layout.gpu_share,
+            devices,
             began,
             search,
             plan_more,
+            limit,
         )
+        for each in limit.left_out() if limit and unprepared else ():
+            if each.data:
+                view.say(f"Leaving out {each}")
         if config.in_process:
             _run_in_turn(scheduler, launcher, layout)
-        else:
+        elif not scheduler.finished:
             from algoray.cluster.tuning import tune_all
 
             # No other sweep under this root has the name at the same time.
@@ -181,7 +265,7 @@ def run_trials(
             f"No trial could get {layout} within {config.wait_for_nodes or WAIT_S:g} s "
             "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
         )
-    return scheduler.stopped_by
+    return scheduler
 
 
 def _way_on(config: SweepConfig) -> str:

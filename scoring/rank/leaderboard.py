@@ -2,18 +2,23 @@
 
 import functools
 import json
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from algoray.runner.errors import UsageError
+import numpy as np
+
+from algoray.runner.errors import UsageError, unknown
 from algoray.runner.records.conditions import Conditions, Task
 from algoray.scoring.rank.group import Group
+from algoray.scoring.read.csv_files import Floats
 from algoray.scoring.read.measurements import Spent
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.versions import VERSIONS, Measure, target_of
 
 FIGURES = Path(__file__).with_name("leaderboard.json")
+CURVES = Path(__file__).with_name("published_curves.json")
 _SUFFIX = " (published)"
 
 # The logs lack batch sizes, so these are from the submissions' sources.
@@ -60,6 +65,27 @@ def _published() -> Any:
 
 def published_names() -> list[str]:
     return list(_published()["submissions"])
+
+
+@functools.cache
+def _curves() -> Any:
+    return json.loads(CURVES.read_text(encoding="utf-8"))["submissions"]
+
+
+def step_s(trial: Trial) -> float:
+    """Return the seconds that a step took in a published trial's submission and workload."""
+    entry = _published()["submissions"][trial.submission.removesuffix(_SUFFIX)]
+    return float(entry["step_s"][trial.workload])
+
+
+def curve(submission: str, workload: str, by: Measure) -> tuple[Floats, Floats] | None:
+    """Return some evaluations of a published submission's median trial: costs, then values."""
+    name = submission.removesuffix(_SUFFIX)
+    if (rows := _curves()[name].get(workload)) is None:
+        return None
+    seconds, steps, values = np.array(rows, float).T
+    examples = steps * (_batch_size(name, workload) or math.nan)
+    return {"seconds": seconds, "steps": steps, "examples": examples}[by], values
 
 
 def _batch_size(submission: str, workload: str) -> int | None:
@@ -140,3 +166,16 @@ def add_published(group: Group, only: Collection[str] = ()) -> None:
             "The benchmark ranks the two apart, so this ranking is only a guide."
         )
     group.notes.append(f"Published times: {_published()['credit']}")
+
+
+def published_group(workloads: Collection[str] = (), only: Collection[str] = ()) -> Group:
+    """Return these published submissions by themselves, on these workloads; by default all."""
+    version = VERSIONS["1.0"]
+    if strange := next((name for name in workloads if name not in version.workloads), None):
+        raise unknown("scored workload", strange, version.workloads)
+    if strange := next((name for name in only if name not in published_names()), None):
+        raise unknown("published submission", strange, published_names())
+    scored = tuple(name for name in version.workloads if not workloads or name in workloads)
+    group = Group(Path(), version, "self", [], {}, scored, (), False, {}, [], [], [])
+    add_published(group, only)
+    return group

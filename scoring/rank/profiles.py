@@ -16,6 +16,8 @@ MAX_RATIO = 4.0
 TAUS_T = np.linspace(1.0, MAX_RATIO, 100)
 RESAMPLES = 2000
 COVERAGE = 0.95
+# Scores that differ by less differ only by rounding.
+TIE = 1e-12
 
 
 def cost_matrix(times: Times, workloads: Sequence[str], *, lower: bool = False) -> Floats:
@@ -71,7 +73,7 @@ def ranks(by_name: Mapping[str, float]) -> dict[str, int]:
     {'a': 1, 'b': 1, 'c': 3}
     """
     return {
-        name: 1 + sum(other > score + 1e-12 for other in by_name.values())
+        name: 1 + sum(other > score + TIE for other in by_name.values())
         for name, score in by_name.items()
     }
 

@@ -13,10 +13,11 @@ from algoray.scoring.options import ScoreOptions
 from algoray.scoring.rank import caveats, clocks, leaderboard, profiles, ties
 from algoray.scoring.rank.group import Group, read_group
 from algoray.scoring.rank.marks import Mark, explained, is_ranked, marks_of
+from algoray.scoring.rank.outlook import Outlook, Outlooks
 from algoray.scoring.rank.seeds import Seeds
 from algoray.scoring.rank.speedups import Speedup, speedups
 from algoray.scoring.rank.times import Times, WorkloadTime, group_times
-from algoray.scoring.read.layout import list_results, printable
+from algoray.scoring.read.layout import REPORT_NAME, list_results, printable
 from algoray.scoring.versions import Measure, Method
 from algoray.scoring.wording import some
 
@@ -92,6 +93,18 @@ class Scoreboard:
     shared_departures: list[str]
     warnings: list[str]
     notes: list[str]
+    # Against the leaderboard: what the trials that have yet to run may change.
+    ahead: Outlooks | None = None
+
+    @functools.cached_property
+    def outlooks(self) -> dict[str, Outlook]:
+        """Return what each submission from the folder may claim, until all of them are whole."""
+        return self.ahead.of_all() if self.ahead else {}
+
+    def is_partial(self, row: Entrant) -> bool:
+        """Say whether workloads that are still open keep a submission from having a rank."""
+        outlook = self.outlooks.get(row.name)
+        return outlook is not None and len(outlook.settled) < len(outlook.ranges)
 
     @property
     def scores(self) -> dict[str, float]:
@@ -212,6 +225,7 @@ class Scoreboard:
             "conditions": {name: c.conditions for name, c in self.group.comparisons.items()},
             "scores": self.scores,
             "ranks": {**by_objective, **self.ranks},
+            "partial": {name: outlook.as_dict() for name, outlook in self.outlooks.items()},
             "intervals": {row.name: row.interval and list(row.interval) for row in rows},
             "times": each(lambda got: got.time_s if got.median else None),
             "steps": each(lambda got: got.steps),
@@ -245,13 +259,14 @@ class Scoreboard:
         }
 
 
-def score_folder(root: Path | str, **given: Any) -> Scoreboard:
-    """Score every submission in a folder against the others, with the `ScoreOptions` given."""
+def score_folder(root: Path | str | None, **given: Any) -> Scoreboard:
+    """Score every submission in a folder against the others, with the `ScoreOptions` given.
+
+    Against the leaderboard, there need be no folder.
+    """
     options = ScoreOptions.of(given)
     method, studies, reference = options.method, options.studies, options.reference
-    group = (
-        _read_against(Path(root), options) if options.against else read_group(Path(root), options)
-    )
+    group = _read(None if root is None else Path(root), options)
     named = leaderboard.fill_batch_sizes(group)
     by, unlike = _choose_measure(group, options)
     if by == "seconds" and not options.allow_mixed:
@@ -331,7 +346,31 @@ def score_folder(root: Path | str, **given: Any) -> Scoreboard:
         shared_departures=shared_departures,
         warnings=list(map(printable, warnings)),
         notes=list(map(printable, notes)),
+        ahead=Outlooks(group, times, method, by, studies) if options.against else None,
     )
+
+
+def _read(root: Path | None, options: ScoreOptions) -> Group:
+    if not options.against:
+        if root is None:
+            raise UsageError(
+                "No results folder is given. Name one, or see the published results with "
+                "--against leaderboard."
+            )
+        return read_group(root, options)
+    # A sweep may not have written anything yet.
+    if root and not (root.is_dir() and all(map(_is_no_result, root.iterdir()))):
+        return _read_against(root, options)
+    if (options.benchmark or "1.0", options.ruleset or "self") != ("1.0", "self"):
+        raise UsageError(
+            "The published results are self-tuning, in version 1.0. Leave out --benchmark and "
+            "--ruleset."
+        )
+    return leaderboard.published_group(options.workloads or (), options.submissions or ())
+
+
+def _is_no_result(path: Path) -> bool:
+    return path.name.startswith(".") or path.name == REPORT_NAME
 
 
 def _read_against(root: Path, options: ScoreOptions) -> Group:

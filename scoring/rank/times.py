@@ -87,7 +87,7 @@ def cost(trial: Trial, method: Method, by: Measure) -> float:
     return trial.measured(trial.hit, by)
 
 
-def _is_open(trial: Trial) -> bool:
+def is_open(trial: Trial) -> bool:
     """Say whether a trial without a time might get one, if it were run on or again."""
     if trial.reached or trial.standing is Standing.COMPLETE:
         return False
@@ -96,7 +96,7 @@ def _is_open(trial: Trial) -> bool:
     return trial.ran.seconds < (trial.budget_s or math.inf)
 
 
-def _spent(trial: Trial, by: Measure) -> float:
+def known_spent(trial: Trial, by: Measure) -> float:
     """Return what a trial is known to have spent without reaching the target."""
     if trial.standing is Standing.UNFINISHED:
         return 0.0  # It may have to start again from its first step.
@@ -138,7 +138,7 @@ def workload_time(
         median = middle[1]
 
     fastest, ceilings = median_of(costs), by_study(costs)
-    floors = costs | {trial: _spent(trial, by) for trial in counted if _is_open(trial)}
+    floors = costs | {trial: known_spent(trial, by) for trial in counted if is_open(trial)}
     least = median_of(floors)
     # Nothing runs on a trial that a sweep has given up.
     reachable = floors | {trial: costs[trial] for trial in counted if trial.stopped_early}
@@ -147,7 +147,7 @@ def workload_time(
         unsettled = [t for t in counted if reachable[t] < min(ceilings[counted[t]], fastest)]
     hits = [trial for trial in counted if costs[trial] < math.inf]
     lower_bounds = costs | {trial: max(0.0, trial.measured(trial.before, by)) for trial in hits}
-    known = {trial: _spent(trial, by) for trial in counted} | {t: costs[t] for t in hits}
+    known = {trial: known_spent(trial, by) for trial in counted} | {t: costs[t] for t in hits}
     return WorkloadTime(
         cost=total,
         lower=median_of(lower_bounds),

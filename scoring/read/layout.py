@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -172,6 +172,14 @@ def _list_submission(folder: Path, name: str, listing: Listing) -> None:
             elif not trials:
                 skipped.append(Skipped(workload, "no trial folder"))
             listing.trials += [Place.of(name, study, trial) for trial in trials]
+
+
+@contextmanager
+def local_root_if_given(
+    location: str | os.PathLike[str] | None, only: Collection[str] = RECORDS
+) -> Iterator[Path | None]:
+    with nullcontext() if location is None else local_root(location, only) as folder:
+        yield folder
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
-from algoray.scoring.show import tables
+from algoray.scoring.show import partial, tables
 from algoray.scoring.show.spelling import spell_cost, spell_result
 
 
@@ -59,6 +59,10 @@ def print_scoreboard(board: Scoreboard) -> None:
         console.print(f"Note: {note}", soft_wrap=True)
     for warning in board.warnings:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    # These come last, since they are the answer that the owner of a partial run is after.
+    for header, cells, caption in partial.claims(board).values():
+        console.print(_table(header, cells, left=header[0]))
+        console.print(caption, soft_wrap=True)
 
 
 def _result(board: Scoreboard, row: Entrant, workload: str) -> str:
@@ -74,10 +78,10 @@ def _lower_bound(board: Scoreboard, row: Entrant, workload: str) -> str:
     return spell_cost(result.lower, board.by) if result and result.median else ""
 
 
-def _table(names: list[str], rows: list[list[str]]) -> Table:
-    left = ("submission", "")
+def _table(names: list[str], rows: list[list[str]], left: str = "submission") -> Table:
     columns = [
-        Column(name, justify="left" if name in left else "right", overflow="fold") for name in names
+        Column(name, justify="left" if name in (left, "") else "right", overflow="fold")
+        for name in names
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     for row in rows:

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from algoray.scoring.objective import Objective
+from algoray.scoring.rank import leaderboard
 from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.read.csv_files import (
     RUNNER_COLUMN,
@@ -99,6 +100,17 @@ def _metric_lines(board: Scoreboard, workload: str, by: Measure) -> list[_Lines]
     return found
 
 
+def _published_lines(board: Scoreboard, workload: str, by: Measure) -> list[_Lines]:
+    pens, found = style.pens(board), []
+    for row in (row for row in board.entrants if row.published and workload in row.results):
+        curve = leaderboard.curve(row.name, workload, by)
+        if curve and (line := _series(*curve)):
+            reached = row.results[workload].median and not board.own
+            hit = (float(line[0][-1]), float(line[1][-1])) if reached else None
+            found.append(_Lines(pens[row.name], line, [], [], hit))
+    return found
+
+
 def _grid(panels: int, entries: list[tuple[str, Artist]]) -> tuple[Figure, list[Axes]]:
     columns = 2 if panels == 4 else min(panels, 3)
     across = 4 if max(len(name) for name, _ in entries) < 32 else 3
@@ -141,12 +153,14 @@ def _label_counts(axes: Axes, by: Measure) -> None:
 
 def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
     """Draw the validation metric against one measure, a panel per workload."""
+    own = {workload: _metric_lines(board, workload, by) for workload in board.workloads}
     panels = [
         (workload, target, lines)
         for workload in board.workloads
         if (target := board.group.target(workload))
-        and (lines := _metric_lines(board, workload, by))
+        and (lines := [*own[workload], *_published_lines(board, workload, by)])
     ]
+    panels.sort(key=lambda panel: not own[panel[0]])
     if not panels:
         return None
     longest = {
@@ -159,9 +173,10 @@ def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
         for name in longest
         if by == "seconds" and 0 < (budget_s := board.group.budget_s(name)) < 4 * longest[name]
     }
-    pens = style.pens(board)
-    entries = [(row.name, pens[row.name].sample(by)) for row in board.own]
-    if any(_shows_target(board.group.comparisons[name].trials[0]) for name in longest):
+    entries, comparisons = style.legend_entries(board, by), board.group.comparisons
+    if any(
+        name not in comparisons or _shows_target(comparisons[name].trials[0]) for name in longest
+    ):
         entries.append(("target", Line2D([], [], **_TARGET_LINE)))
     entries += [("budget", Line2D([], [], **_BUDGET_LINE))] * bool(budgets_s)
     figure, grid = _grid(len(panels), entries)
@@ -174,6 +189,8 @@ def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
             _show_objective(axes, mains, objective)
         else:
             _show_target(axes, mains, target)
+            if len(drawn) > len(own[workload]):
+                _include(axes, own[workload], target)
         axes.set_xlim(0, 1.03 * end / unit)
         if by == "seconds":
             axes.set_xlabel(f"submission time ({name})")
@@ -197,6 +214,16 @@ def _show_target(axes: Axes, curves: list[Floats], target: Target) -> None:
     goal = f"{'≥' if target.higher_is_better else '≤'} {target.value:g}"
     axes.set_title(goal, loc="right", fontsize=8, fontweight="normal", color=MUTED)
     axes.set_ylabel(style.shorten(target.metric.replace("_", " ")))
+
+
+def _include(axes: Axes, drawn: list[_Lines], target: Target) -> None:
+    """Widen a crop that the published curves have set, so that a young trial is not out of it."""
+    best = max if target.higher_is_better else min
+    low, high = axes.get_ylim()
+    for value in (float(best(lines.main[1])) for lines in drawn):
+        margin = 0.1 * max(high - value, value - low)
+        low, high = min(low, value - margin), max(high, value + margin)
+    axes.set_ylim(low, high)
 
 
 def _crop(axes: Axes, curves: list[Floats], target: Target) -> None:

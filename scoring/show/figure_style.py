@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from algoray.scoring.rank.scoreboard import Scoreboard
+from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.read.layout import printable
 
 WIDTH_IN = 10.0
@@ -84,9 +84,22 @@ class Pen:
         return Line2D([], [], gid=f"{self.key}-{figure}-key", **self.line())
 
 
+def named(board: Scoreboard) -> list[Entrant]:
+    """Return the submissions that have a colour: the user's own, or without any the published."""
+    return board.own or board.entrants
+
+
+def legend_entries(board: Scoreboard, figure: str) -> list[tuple[str, Artist]]:
+    """Return a line for each submission that has a colour, and one for the rest together."""
+    chosen, coloured = pens(board), [row.name for row in named(board)]
+    entries = [(name, chosen[name].sample(figure)) for name in coloured]
+    grey = [pen for name, pen in chosen.items() if name not in coloured]
+    return entries + [("published submissions", Line2D([], [], **pen.line())) for pen in grey[:1]]
+
+
 def pens(board: Scoreboard) -> dict[str, Pen]:
     """Return a pen per submission; published ones are grey, so that the user's own stand out."""
-    own = [row.name for row in board.entrants if not row.published]
+    own = [row.name for row in named(board)]
     chosen = {}
     for index, row in enumerate(board.entrants):
         if row.name in own:

@@ -18,7 +18,7 @@ from algoray.scoring.rank.experiments import Findings
 from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.read.layout import REPORT_NAME, printable
 from algoray.scoring.read.trial import Trial
-from algoray.scoring.show import curves, figure_style, figures, spelling, tables, verdicts
+from algoray.scoring.show import curves, figure_style, figures, partial, spelling, tables, verdicts
 from algoray.scoring.show.experiment_figures import figures_of
 from algoray.scoring.show.tuning_figures import tuning_figures
 from algoray.scoring.versions import Measure
@@ -88,6 +88,7 @@ def write_report(
                 (each, [embed(figure, name) for name, figure in figures_of(each).items()])
                 for each in experiments
             ],
+            "estimate": embed(figures.estimate_figure(board), "estimate"),
             "profile": embed(profile, "performance_profiles"),
             "curves": {
                 by: embed(figure, "curves" if by == first else f"curves_{by}", by == first)
@@ -110,6 +111,7 @@ def write_report(
         trials=sum(trial.status not in ("published", "waiting") for trial in board.group.trials),
         tuned=list(filter(_is_tuned, board.own)),
         by_metric=by_metric,
+        claims=partial.claims(board),
         shows_scores=tables.shows_scores(board),
         in_order=tables.in_order(board),
         metric_legend=tables.metric_legend(board),
@@ -157,6 +159,7 @@ def _template(board: Scoreboard) -> jinja2.Template:
         "cell_marks": tables.cell_marks,
         "metric_name": tables.metric_name,
         "metric_cell": tables.metric_cell,
+        "spell_rank": tables.spell_rank,
         "spell_score": tables.spell_score,
         "winners_of": winners_of,
         "verdicts": verdicts,

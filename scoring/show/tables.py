@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from algoray.runner.errors import unknown
@@ -13,6 +13,7 @@ from algoray.scoring.rank.marks import SIGNS, explained
 from algoray.scoring.rank.scoreboard import Entrant, Scoreboard
 from algoray.scoring.rank.times import WorkloadTime
 from algoray.scoring.read.layout import printable
+from algoray.scoring.show import partial
 from algoray.scoring.show.spelling import spell_result, spell_seeds, spell_speedup
 
 Format = Literal["csv", "markdown", "latex"]
@@ -37,8 +38,8 @@ def format_table(board: Scoreboard, form: str) -> str:
     """Return the table of a scoreboard in one of the formats."""
     writers: dict[str, Callable[[Scoreboard], str]] = {
         "csv": _csv,
-        "markdown": lambda board: as_markdown(_text(board)),
-        "latex": lambda board: as_latex(_text(board)),
+        "markdown": lambda board: "\n".join(map(as_markdown, _texts(board))),
+        "latex": lambda board: "\n".join(map(as_latex, _texts(board))),
     }
     if form not in writers:
         raise unknown("format", form, writers)
@@ -88,11 +89,18 @@ def ranking_columns(board: Scoreboard, rows: Sequence[Entrant]) -> dict[str, lis
     if shows_scores(board):
         for by, ranks in board.ranks.items():
             title = f"rank by {by}" if len(board.ranks) > 1 else "rank"
-            columns[title] = [str(ranks.get(r.name, "none")) if r.ranked else "none" for r in rows]
+            columns[title] = [spell_rank(board, row, ranks) for row in rows]
         columns["score"] = [spell_score(board, row) for row in rows]
     if board.reference:
         columns["speedup"] = [spell_speedup(row.speedup) for row in rows]
     return columns
+
+
+def spell_rank(board: Scoreboard, row: Entrant, ranks: Mapping[str, int]) -> str:
+    """Return a rank; what a partial run has yet to run would count against it as missed."""
+    if not (row.ranked and row.name in ranks):
+        return "none"
+    return "open" if board.is_partial(row) else str(ranks[row.name])
 
 
 def spell_score(board: Scoreboard, row: Entrant) -> str:
@@ -100,18 +108,20 @@ def spell_score(board: Scoreboard, row: Entrant) -> str:
     if not row.ranked:
         return "none"
     signs = {mark.sign for mark in row.marks if mark.workload in (None, *board.group.scored)}
-    return f"{row.score:.4f}" + "".join(f" {sign}" for sign in SIGNS if sign in signs)
+    score = f"{row.score:.4f} so far" if board.is_partial(row) else f"{row.score:.4f}"
+    return score + "".join(f" {sign}" for sign in SIGNS if sign in signs)
 
 
 def _csv(board: Scoreboard) -> str:
     def cells(row: Entrant) -> dict[str, object]:
         low, high = row.interval or (None, None)
         rank = board.objective_ranks.get(row.name) if board.objective_ranks else row.rank
-        found: dict[str, object] = {"submission": row.name, "rank": rank if row.ranked else None}
+        has_rank = row.ranked and not board.is_partial(row)
+        found: dict[str, object] = {"submission": row.name, "rank": rank if has_rank else None}
         found["score"] = row.score if row.ranked else None
         found |= {"interval_low": low, "interval_high": high}
         for by, ranks in board.ranks.items() if len(board.ranks) > 1 else ():
-            found[f"rank_by_{by}"] = ranks.get(row.name) if row.ranked else None
+            found[f"rank_by_{by}"] = ranks.get(row.name) if has_rank else None
         if row.speedup:
             found["speedup"] = row.speedup.exact or spell_speedup(row.speedup)
         for name in board.workloads:
@@ -121,6 +131,8 @@ def _csv(board: Scoreboard) -> str:
             found[f"{name} {metric_name(board, name)}"] = seeds and seeds.mean
             found[f"{name} std"] = seeds and seeds.deviation
             found[f"{name} seeds"] = seeds and len(seeds.trials)
+        if board.outlooks:
+            found |= partial.csv_cells(board.outlooks.get(row.name))
         found["marks"] = "; ".join(row.mark_names)
         found["unsound"] = "; ".join(row.marked("unsound"))
         return found | {"reasons": " ".join(explained({row.name: row.marks}))}
@@ -147,6 +159,11 @@ class TextTable(NamedTuple):
     rows: list[list[str]]
     legend: list[str]
     footnotes: list[str]
+
+
+def _texts(board: Scoreboard) -> list[TextTable]:
+    claims = partial.claims(board).values()
+    return [_text(board), *(TextTable(header, rows, [], [note]) for header, rows, note in claims)]
 
 
 def _text(board: Scoreboard) -> TextTable:
@@ -218,7 +235,8 @@ def as_markdown(table: TextTable) -> str:
     header, rows, legend, footnotes = table
     lines = [f"| {' | '.join(map(text, row))} |" for row in (header, *rows)]
     lines.insert(1, f"| --- |{' ---: |' * (len(header) - 1)}")
-    lines += ["", text(" ".join(legend)), "", *(f"- {text(note)}" for note in footnotes)]
+    lines += ["", text(" ".join(legend))] if legend else []
+    lines += ["", *(f"- {text(note)}" for note in footnotes)]
     return "\n".join(lines).rstrip() + "\n"
 
 

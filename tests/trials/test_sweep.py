@@ -107,7 +107,7 @@ def test_optuna_chooses_points_within_the_space_as_a_departure(sweep):
         (
             "qualification --ruleset external --nodes 2 --gpus-per-node 8",
             15,
-            5 * 36_332 * 16 / 3600,
+            5 * 36_332 * 4 / 3600,
         ),
     ],
 )

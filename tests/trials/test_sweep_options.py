@@ -134,7 +134,7 @@ def test_bad_options_are_explained(flags, complaint, say):
 
 def test_a_dry_run_takes_its_expected_cost_from_the_calibration(say, tmp_path):
     line = "sweep ogbg --time-scale auto --dry-run --max-concurrent 2"
-    assert "algoray calibrate" in say(line)
+    assert "official pace for each card" in say(line)
     setting = SweepConfig(workloads="ogbg").model_dump(include=calibration.OPTIONS)
     figures = {"framework": "jax", "official_step_s": 0.2, "step_s": 0.05, "steps": 90}
     known = calibration.Calibration(setting=setting | {"workload": "ogbg"}, **figures)
@@ -144,7 +144,7 @@ def test_a_dry_run_takes_its_expected_cost_from_the_calibration(say, tmp_path):
     assert (
         quitting["expected_gpu_hours"] < found["expected_gpu_hours"] < found["worst_case_gpu_hours"]
     )
-    assert "Expected" in say(line)
+    assert "official pace" not in say(line)
     short = json.loads(say(f"{line} --step-hint 200 --json"))
     assert short["expected_gpu_hours"] == pytest.approx(3 * 4 * 200 * 11_303 / 52_000 / 4 / 3600)
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+from algoray.runner.records.result import Result
 from algoray.trials.sweep.pruning import PlannedTrial, Pruner
 
 
@@ -50,10 +51,13 @@ class Chooser:
 
     def next_trial(self) -> PlannedTrial | None:
         """Return the waiting trial to take next, or None; if its bound is 0, mark it pruned."""
+        return min(self.heads(), key=self._priority, default=None)
+
+    def heads(self) -> list[PlannedTrial]:
+        """Return the next trial of each workload that has one waiting."""
         for name in self._pruners.keys() - self._next.keys():
             self._next[name] = self._pruners[name].next_trial()
-        heads = (trial for name in self._pruners if (trial := self._next[name]))
-        return min(heads, key=self._priority, default=None)
+        return [trial for name in self._pruners if (trial := self._next[name])]
 
     def _priority(self, trial: PlannedTrial) -> tuple[float, ...]:
         bound_s = self.bound_s(trial)
@@ -82,6 +86,9 @@ class InOrder:
     def finished(self, trial: PlannedTrial, time_s: float | None) -> None:
         self._waiting.pop(trial, None)
 
+    def pruned(self, trial: PlannedTrial) -> None:
+        self._waiting.pop(trial, None)
+
     def failed(self, trial: PlannedTrial) -> None:
         self._waiting.pop(trial, None)
 
@@ -90,3 +97,12 @@ class InOrder:
 
     def next_trial(self) -> PlannedTrial | None:
         return next(iter(self._waiting), None)
+
+
+def take_result(chooser: Chooser | InOrder, trial: PlannedTrial, result: Result) -> None:
+    if result.status == "failed" and result.time_to_target_s is None:
+        chooser.failed(trial)
+    elif result.ended_by in ("pruned", "scheduler") and result.time_to_target_s is None:
+        chooser.pruned(trial)
+    else:
+        chooser.finished(trial, result.time_to_target_s)

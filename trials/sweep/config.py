@@ -58,7 +58,7 @@ class SweepConfig(Options, frozen=True):
     prune: bool = True
     """Stop or skip the trials that cannot change a workload's time."""
     max_gpu_hours: Hours | None = None
-    """Checkpoint and stop the sweep once all its commands have held GPUs for so many hours."""
+    """A limit over all its commands; `sweep` spends the hours where they tell most."""
     give_up: Annotated[Margin | None, BeforeValidator(_margin)] = None
     """Stop a trial that is far behind every published hit; a margin other than 2 may follow."""
     scheduler: Annotated[Any, _named("asha")] = None
@@ -66,7 +66,7 @@ class SweepConfig(Options, frozen=True):
     search: Annotated[Any, _named("optuna")] = None
     """`optuna` chooses each point from the results so far; outside the rules."""
     dry_run: bool = False
-    """Show the plan and its worst-case GPU hours, and run nothing."""
+    """Show the plan and its cost, and run nothing."""
 
     @property
     def prunes(self) -> bool:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from algoray.runner.errors import AlgorayError
+from algoray.runner.facts import OFFICIAL_GPUS
 from algoray.runner.records import calibration
 from algoray.trials.plan import Plan
 from algoray.trials.sweep.config import SweepConfig
@@ -14,24 +16,40 @@ from algoray.trials.sweep.config import SweepConfig
 _OF_BUDGET, _PRUNED, _GIVEN_UP = 0.84, 0.76, 0.55
 
 
-def scales(config: SweepConfig, plans: Sequence[Plan]) -> dict[str, float | None]:
-    """Return what a real second counts as in each workload, or None until it is calibrated."""
+class Rate(NamedTuple):
+    """The device time that a second on a trial's clock takes, and whether that is only assumed."""
+
+    device_s: float
+    assumed: bool = False
+
+
+def rates(config: SweepConfig, plans: Sequence[Plan], devices: float) -> dict[str, Rate]:
+    """Return each workload's rate, for trials on so many devices.
+
+    Until a workload is calibrated, each card is taken to have the pace of an official one.
+    """
     firsts = {plan.config.workload: plan for plan in reversed(plans)}
     known = []
     if any(plan.config.time_scale == "auto" for plan in firsts.values()):
         with suppress(AlgorayError, OSError):  # A plan can be shown without its bucket.
             known = calibration.every(config.out)
 
-    def scale_of(plan: Plan) -> float | None:
+    def devices_of(found: calibration.Calibration) -> float:
+        whole = sum(found.setting.get("devices_per_node", ()))
+        return float(whole * (config.gpus_per_trial or 1) or devices)
+
+    def rate_of(plan: Plan) -> Rate:
         if plan.config.time_scale != "auto":
-            return plan.time_scale or 1.0
+            return Rate(devices / (plan.time_scale or 1.0))
         wanted = plan.config.model_dump(include={"workload", *calibration.OPTIONS})
         # The hardware is not known before workers start; of several, the slowest is taken.
         alike = [found for found in known if wanted.items() <= found.setting.items()]
+        alike = [found for found in alike if devices_of(found) == devices] or alike
         alike = [found for found in alike if found.framework == plan.framework] or alike
-        return min((found.scale for found in alike), default=None)
+        measured = (Rate(devices_of(found) / found.scale) for found in alike)
+        return max(measured, default=Rate(OFFICIAL_GPUS, assumed=True))
 
-    return {workload: scale_of(plan) for workload, plan in firsts.items()}
+    return {workload: rate_of(plan) for workload, plan in firsts.items()}
 
 
 def expected_share(config: SweepConfig) -> float:

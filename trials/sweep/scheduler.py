@@ -19,10 +19,11 @@ from algoray.trials.folder.trial_folder import TrialFolder
 from algoray.trials.mailbox import Mailbox
 from algoray.trials.messages import Ended, Notice, WorkerStatus, controls_for_trial, news_for_sweep
 from algoray.trials.outcome import result_of
-from algoray.trials.sweep.choosing import Chooser, InOrder
+from algoray.trials.sweep.choosing import Chooser, InOrder, take_result
 from algoray.trials.sweep.config import SweepConfig
 from algoray.trials.sweep.folders import WorkloadFolders
 from algoray.trials.sweep.giving_up import published_envelope
+from algoray.trials.sweep.hour_limit import HourLimit
 from algoray.trials.sweep.objective import Objective
 from algoray.trials.sweep.trial import SweepTrial
 
@@ -58,6 +59,8 @@ class SweepScheduler:
     search: Search | None = None
     # Adds trials to the workloads' folders, as far as the results so far allow.
     plan_more: Callable[[], None] | None = None
+    # Chooses the trials by what they tell, where the hours may not be enough for all.
+    limit: HourLimit | None = None
     name: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __post_init__(self) -> None:
@@ -71,7 +74,9 @@ class SweepScheduler:
         self._last_worked = self._ticked
         self._by_planned = {trial.planned: trial for trial in self.trials}
         self._folders = {trial: w for w in self.workloads for trial in w.trials}
-        self._chooser = InOrder(self._by_planned) if self.plan_more else Chooser(self._by_planned)
+        self._chooser: Chooser | InOrder = InOrder(self._by_planned)
+        if not self.plan_more:
+            self._chooser = self.limit.chooser if self.limit else Chooser(self._by_planned)
         self._uncalibrated = {
             self._folders[trial] for trial in self.trials if trial.plan.config.time_scale == "auto"
         }
@@ -189,6 +194,8 @@ class SweepScheduler:
             trial.status = message
             trial.evaluations += message.new_evaluations
             self._chooser.running(trial.planned, message.saved_s)
+            if self.limit and message.training:
+                self.limit.chooser.has_run(trial.planned, message.clock_s)
             if message.step > 1 or message.new_evaluations:
                 self._open(trial)
             if message.new_evaluations and self.config.objective:
@@ -245,6 +252,8 @@ class SweepScheduler:
         if working or not self.running:
             self._last_worked = now
         held_s = sum(workload.device_time.held_s for workload in self.workloads)
+        if self.limit:
+            self.limit.hold(held_s)
         starved = now - self._last_worked > (config.wait_for_nodes or WAIT_S)
         reasons = {
             "--time-limit": now - self.began > (config.time_limit or math.inf),
@@ -280,9 +289,8 @@ class SweepScheduler:
 
     def _note(self, trial: SweepTrial, result: Result) -> None:
         trial.result = result
-        if result.status == "failed" and result.time_to_target_s is None:
-            self._chooser.failed(trial.planned)
-        else:
-            self._chooser.finished(trial.planned, result.time_to_target_s)
+        if self.limit:
+            self.limit.measure(trial, result)
+        take_result(self._chooser, trial.planned, result)
         if self.search:
             self.search.tell(trial)

@@ -22,7 +22,10 @@ from algoray.scoring.read.trial import Trial
 from algoray.trials.outcome import conditions_under
 from algoray.trials.sweep import costs
 from algoray.trials.sweep.config import SweepConfig
+from algoray.trials.sweep.hour_limit import LeftOut
+from algoray.trials.sweep.needed_data import NeededData
 from algoray.trials.sweep.objective import Objective
+from algoray.trials.sweep.rehearsal import Rehearsal
 from algoray.trials.sweep.trial import SweepTrial
 
 
@@ -57,14 +60,21 @@ class SweepResult(pydantic.BaseModel, frozen=True):
     worst_case_gpu_hours: float
     out: str
     dry_run: bool
-    # The option that stopped it with trials unfinished, if one did.
+    # The option that stopped it with trials unfinished, if one did; or `data`, for want of that.
     stopped_by: str | None = None
     # Every trial's place, hparams, metric, value, steps, status and standing.
     # Each workload's best come first.
     table: list[dict[str, Any]] = []
-    # These two are None while a workload lacks its calibration.
-    expected_gpu_hours: float | None = None
-    expected_hours: float | None = None
+    # For a submission like the published ones.
+    expected_gpu_hours: float = 0.0
+    expected_hours: float = 0.0
+    # The workloads without a calibration, for which a card is taken to be an official one.
+    assumes_official_pace: list[str] = []
+    # Under `--max-gpu-hours`: what did not run, or after a dry run is not likely to.
+    left_out: list[LeftOut] = []
+    # After a dry run: what its hours are likely to buy, and the data sets that this needs.
+    forecast: Rehearsal | None = None
+    data: list[NeededData] = []
     at_once: int = 1
 
     def to_json(self) -> str:
@@ -148,6 +158,10 @@ def summarise(
     gpus: float = 1,
     at_once: int = 1,
     stopped_by: str | None = None,
+    *,
+    left_out: Sequence[LeftOut] = (),
+    forecast: Rehearsal | None = None,
+    data: Sequence[NeededData] = (),
 ) -> SweepResult:
     groups = collections.defaultdict(list)
     for trial in trials:
@@ -155,12 +169,13 @@ def summarise(
     found = {
         name: _workload(own, Objective.of(config, own[0].plan)) for name, own in groups.items()
     }
-    scales = costs.scales(config, [trial.plan for trial in trials])
-    hours = [t.planned.budget_s / (scales[t.workload] or 1) / 3600 for t in trials]
-    longest = [costs.longest_s(t.plan) / (scales[t.workload] or 1) / 3600 for t in trials]
+    rates = costs.rates(config, [trial.plan for trial in trials], gpus)
+    budgets_h = [t.planned.budget_s * rates[t.workload].device_s / 3600 for t in trials]
+    longest_h = [costs.longest_s(t.plan) * rates[t.workload].device_s / 3600 for t in trials]
     share = costs.expected_share(config)
-    likely = sum(min(share * whole, most) for whole, most in zip(hours, longest, strict=True))
-    expected = likely if all(scales.values()) else None
+    expected_h = sum(
+        min(share * whole, most) for whole, most in zip(budgets_h, longest_h, strict=True)
+    )
     return SweepResult(
         workloads={name: summary for name, (summary, _) in found.items()},
         trials=[trial.result for trial in trials if trial.result],
@@ -168,12 +183,16 @@ def summarise(
             _place(t) | {"budget_s": t.planned.budget_s, "folder": t.plan.folder} for t in trials
         ],
         gpus_per_trial=gpus,
-        worst_case_gpu_hours=sum(hours) * gpus,
+        worst_case_gpu_hours=sum(budgets_h),
         out=config.out,
         dry_run=config.dry_run,
         stopped_by=stopped_by,
         table=[row for _, table in found.values() for row in table],
-        expected_gpu_hours=expected and expected * gpus,
-        expected_hours=expected and max(expected / at_once, max(longest)),
+        expected_gpu_hours=expected_h,
+        expected_hours=max(expected_h / at_once, min(max(longest_h), expected_h)) / gpus,
+        assumes_official_pace=[name for name, rate in sorted(rates.items()) if rate.assumed],
+        left_out=list(left_out),
+        forecast=forecast,
+        data=list(data),
         at_once=at_once,
     )
