@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST = $(BIN)/pytest --durations 10
 TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 # A Ray keeps two cores busy by itself, so these run alone.
 ON_RAY := tests/cluster tests/compat/test_other_nodes.py tests/test_benchmarks.py
@@ -17,16 +18,16 @@ demo: setup
 	$(BIN)/algoray run digits --workers 2 --device cpu --out results/demo --overwrite
 
 test: setup
-	$(BIN)/pytest $(TWO_AT_ONCE)
+	$(PYTEST) $(TWO_AT_ONCE)
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not release" $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
-	$(BIN)/pytest -m "slow and not release" $(ON_RAY)
+	$(PYTEST) -m "slow and not release" $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
+	$(PYTEST) -m "slow and not release" $(ON_RAY)
 
 test-release: setup .venv/xla-cuda
 	command -v pdflatex || apt-get install -qq --yes --no-install-recommends texlive-latex-base
-	$(BIN)/pytest -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
-	$(BIN)/pytest -m release $(ON_RAY)
+	$(PYTEST) -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
+	$(PYTEST) -m release $(ON_RAY)
 	$(MAKE) test-oldest-ray test-newest-jax
 
 # The oldest Ray that is supported, in front of the one that is installed.

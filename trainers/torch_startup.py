@@ -93,7 +93,7 @@ def _store(hardware: Hardware, peers: Peers, cleanup: contextlib.ExitStack) -> d
     host = hardware.rank_info.host
     if peers.broadcast(lambda: host.startswith("127.")):
         # A store over TCP would ask the network's name server what the loopback address is called.
-        path = peers.broadcast(lambda: os.path.join(tempfile.gettempdir(), secrets.token_hex(16)))
+        path = peers.broadcast(lambda: str(Path(tempfile.gettempdir(), secrets.token_hex(16))))
         if peers.leads:
             cleanup.callback(Path(path).unlink, missing_ok=True)
         return dist.FileStore(path, peers.workers)
