@@ -41,7 +41,10 @@ def _point_of_optimizer(make: Any, framework: Framework, hyperparameters: Any) -
     if takes_any:
         read |= given.keys() - {"beta1", "one_minus_beta1", "beta2", *RECIPE_DEFAULTS}
     point = {name: value for name, value in given.items() if name in read}
-    own = OptimizerCall(make, point, framework == "pytorch").peak
+    call = OptimizerCall(make, point, framework == "pytorch")
+    # They were not offered then.
+    point |= {n: v for n in call.offered if (v := call.defaults[n]) is not inspect.Parameter.empty}
+    own = call.peak
     point["learning_rate"] = next(r for r in (rate, own, 1e-3) if r is not None)
     return {"schedule": "cosine", "refresh_batches": 0} | point
 

@@ -32,6 +32,7 @@ _OF_MODEL_AND_DATA = {
     "framework",
     "seed",
     "size",
+    "model_sizes",
     "synthetic",
     "precision",
     "official_faults",

@@ -5,10 +5,11 @@ import json as json_library
 import math
 import sys
 import time
+from collections import Counter
 from typing import Any
 
 from algoray.cli.options import Switch
-from algoray.cli.tables import print_table
+from algoray.cli.tables import print_table, shown_state
 
 _EVERY_S = 5.0
 _MOST_OF_A_STATE = 20
@@ -62,9 +63,8 @@ def _cells(row: dict[str, Any]) -> list[str]:
     value = "" if row["value"] is None else f"{metric} {row['value']:.5g}"
     if value and row["target"] is not None:
         value += f" (target {row['target']:g})"
-    state = row["state"] + (f" ({row['phase']})" if row["phase"] else "")
-    if row["standing"] == "void" or (row["standing"] == "cut_short" and state == "missed"):
-        state = row["standing"].replace("_", " ")
+    state = shown_state(row["state"], row["standing"])
+    state += f" ({row['phase']})" if row["phase"] else ""
     return [
         row["trial"],
         row["comparison"],
@@ -91,7 +91,8 @@ def _print(found: dict[str, Any]) -> None:
         for cells in (header, *rows):
             del cells[1]
     print_table(header, rows)
-    summary = ", ".join(f"{count:,} {state}" for state, count in found["counts"].items())
+    states = Counter(shown_state(row["state"], row["standing"]) for row in found["trials"])
+    summary = ", ".join(f"{count:,} {state}" for state, count in states.items())
     if found["time_left_s"] is not None:
         summary += f". Time left, if every trial uses its budget: {_duration(found['time_left_s'])}"
     elif "running" not in found["counts"] and {"waiting", "unfinished"} & found["counts"].keys():

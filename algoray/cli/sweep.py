@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from algoray import api
 from algoray.cli.options import Repeated, Switch, output_kept_for_json, with_options
-from algoray.cli.tables import print_table
+from algoray.cli.tables import print_table, shown_state
 from algoray.runner.errors import TrialError
 from algoray.trials.sweep.config import SweepConfig
 
@@ -198,12 +198,7 @@ def _print_results(found: "SweepResult") -> None:
 
     metrics = {row["metric"] for row in found.table}
     metric = metrics.pop() if len(metrics) == 1 else "value"
-    rows = [
-        row | {"status": row["standing"].replace("_", " ")}
-        if row["standing"] == "void" or (row["status"], row["standing"]) == ("missed", "cut_short")
-        else row
-        for row in found.table
-    ]
+    rows = [row | {"status": shown_state(row["status"], row["standing"])} for row in found.table]
     _print_trials(rows, {"value": metric, "steps": "steps", "status": "status"})
     ranked = any(each.best_value is not None for each in found.workloads.values())
     print()
@@ -220,7 +215,7 @@ def _print_results(found: "SweepResult") -> None:
             for name, each in found.workloads.items()
         ),
     )
-    counts = collections.Counter(trial.status for trial in found.trials)
+    counts = collections.Counter(shown_state(t.status, t.standing.value) for t in found.trials)
     if counts:
         print("\nTrials: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + ".")
     _print_left_out(found, "Left out")

@@ -224,7 +224,7 @@ def _run(
                 shared = varied.condition_names(plan.facts)
                 conditions = {n: v for n, v in entry.identity.items() if n in shared}
                 objective = Objective.of(config, plan)
-                lanes.append(Lane(own, entry.search(rate), objective, conditions, entry.identity))
+                lanes.append(Lane(own, entry.search(rate), objective, conditions))
         most = entrants.most_trials(config.trials, [e for own in entries.values() for e in own])
         planner = ComparisonPlanner(lanes, sweeps[-1].name, config.seeds, most)
         planner.plan()

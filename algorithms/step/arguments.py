@@ -81,11 +81,9 @@ class OptimizerCall:
         self.defaults = inherited | own
         self._own = own
         self.rate_name = self._find_rate_name("lr" if takes_parameters else "learning_rate")
-        self.offered = [
-            name
-            for name in _OFFERED
-            if name in own and name not in point and own[name] in (None, _NO_DEFAULT)
-        ]
+        # In published optimizers, a length of 0 or -1 turns their own schedule off.
+        asked = (name for name in _OFFERED if name in own and own[name] not in (0, -1))
+        self.offered = [name for name in asked if name not in point]
         # The optimizer's own argument wins where the step has one of the same name.
         self.for_step: dict[str, Any] = {}
         self.for_adamw: dict[str, Any] = {}
@@ -112,8 +110,8 @@ class OptimizerCall:
         if self._rate_is_given:
             check_hyperparameter("learning_rate", peak := rest.pop("learning_rate"))
             return None if peak is None else float(peak)
-        if self.rate_name not in self.defaults:
-            return None
+        if self.rate_name not in self._own:
+            return None  # A subclass may hand its parent another default.
         own = self.defaults[self.rate_name]
         if isinstance(own, int | float):
             return float(own)
@@ -143,7 +141,9 @@ class OptimizerCall:
                 rest[short] = rest.pop(name)
             elif "betas" in self.defaults:
                 usual = self.defaults["betas"]
-                betas = rest.get("betas", usual if isinstance(usual, tuple) else (0.9, 0.999))
+                betas = rest.get(
+                    "betas", usual if isinstance(usual, list | tuple) else (0.9, 0.999)
+                )
                 rest["betas"] = list(self._checked_betas(betas))
                 rest["betas"][index] = rest.pop(name)
         if "betas" in rest:

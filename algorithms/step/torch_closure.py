@@ -10,6 +10,9 @@ import torch.distributed as dist
 from algoray.algorithms.step.refusal import RefusalError
 from algoray.algorithms.step.torch_gradients import local_rows, rank_count, tensor_norms
 
+# An optimizer that moves the weights before it calls its closure has mostly done so by then.
+WATCHED_STEPS = 3
+
 # An optimizer's habit is one of these.
 # `step()` takes nothing, and the gradient is there.
 NO_CLOSURE = "no closure"
@@ -61,7 +64,8 @@ def step_optimizer(
     loss: Any,
     gradient_pass: Callable[[], Any],
     before: dict[Any, torch.Tensor] | None,
-    is_first_step_alone: bool,
+    step: int,
+    is_alone: bool,
 ) -> str:
     """Take the optimizer's step, and return its habit, which the step may have shown better.
 
@@ -83,6 +87,12 @@ def step_optimizer(
             return False
         pairs = zip(local_rows(known), local_rows([before[w] for w in known]), strict=True)
         moved = torch.stack([(now != then).any() for now, then in pairs]).any()
+        if step >= WATCHED_STEPS and _on_any_rank(moved):
+            raise RefusalError(
+                f"{type(optimizer).__name__} has begun to move the weights through .data before it "
+                "calls its closure. That leaves no trace, so recent steps may have had a stale "
+                "gradient. Move them under torch.no_grad() instead, and start again."
+            )
         grads = [weight.grad for weight in known if weight.grad is not None]
         return _on_any_rank(moved | (tensor_norms(grads).sum() == 0) if grads else moved)
 
@@ -91,7 +101,7 @@ def step_optimizer(
         calls += 1
         if calls == 1 and habit == MAY_REUSE and _change_marks(weights) == marks:
             if not has_moved():
-                if is_first_step_alone and _requires_closure(optimizer):
+                if is_alone and not step and _requires_closure(optimizer):
                     habit = CLOSURE_ONLY
                 return loss
             habit = RECOMPUTES
@@ -104,4 +114,5 @@ def step_optimizer(
             f"{type(optimizer).__name__} requires a closure, and did not call it in this step, so "
             "it had no gradient. Write step(self, closure=None) to have the gradient taken first."
         )
-    return habit
+    # Whatever makes it call the closure in a later step, nobody will be watching the weights then.
+    return RECOMPUTES if habit == MAY_REUSE and not calls else habit

@@ -193,3 +193,30 @@ def refuse_unknown_habits(optimizer: Any) -> None:
             f"such as this one, which uses the batch's own gradient:\n\n    class Mine({name}):\n"
             "        def step(self):\n            self.update_hessian()\n            super().step()"
         )
+
+
+def is_schedule_free(optimizer: Any) -> bool:
+    """Say whether it swaps in an average for evaluation, and is named or set up as such a one."""
+    names = [kind.__name__ for kind in type(optimizer).__mro__]
+    is_named = any("ScheduleFree" in name or name.startswith("SF") for name in names)
+    is_set_up = "weight_lr_power" in optimizer.param_groups[0]
+    return hasattr(optimizer, "eval") and (is_named or is_set_up)
+
+
+def reads_rate_of_groups(optimizer: Any, key: str) -> bool:
+    """Say whether its methods, or the functions that they call, name the rate's key."""
+    kinds = (kind for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer)
+    members = (each for kind in kinds for name, each in vars(kind).items() if name != "__init__")
+    methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    methods = list(filter(inspect.isfunction, methods))
+    called = [each.__globals__.get(name) for each in methods for name in each.__code__.co_names]
+    functions = [*methods, *filter(inspect.isfunction, called)]
+    return any(key in function.__code__.co_consts for function in functions)
+
+
+def other_rate_holders(optimizer: Any, key: str) -> list[dict[str, Any]]:
+    """Return its own attributes if they hold the rate, and the groups of optimizers inside it."""
+    attributes, own = vars(optimizer), set(map(id, optimizer.param_groups))
+    inside = [each for each in attributes.values() if isinstance(each, torch.optim.Optimizer)]
+    holders = [group for group in groups_of(inside) if id(group) not in own and key in group]
+    return [*holders, attributes] if isinstance(attributes.get(key), float | int) else holders

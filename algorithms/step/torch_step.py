@@ -29,6 +29,7 @@ from algoray.algorithms.step.torch_averaging import (
 )
 from algoray.algorithms.step.torch_closure import (
     CLOSURE_ONLY,
+    WATCHED_STEPS,
     changes_backward,
     first_habit,
     step_optimizer,
@@ -43,13 +44,13 @@ from algoray.algorithms.step.torch_gradients import (
 from algoray.algorithms.step.torch_optimizers import (
     OptimizerMaker,
     groups_of,
+    is_schedule_free,
+    other_rate_holders,
+    reads_rate_of_groups,
     refuse_unknown_habits,
     split_groups,
     takes_second_derivatives,
 )
-
-# An optimizer that moves the weights before it calls its closure has mostly done so by then.
-_WATCHED_STEPS = 3
 
 
 def unwrapped(container: torch.nn.Module) -> torch.nn.Module:
@@ -104,9 +105,7 @@ class TorchStep:
     ) -> None:
         self.optimizers, self.schedulers = maker.sorted_out(made)
         self.note = note
-        kinds = " ".join(type(optimizer).__name__ for optimizer in self.optimizers)
-        is_schedule_free = "ScheduleFree" in kinds or kinds.startswith("SF")
-        recipe = call.recipe(is_schedule_free)
+        recipe = call.recipe(any(map(is_schedule_free, self.optimizers)))
         if recipe["no_decay"]:
             if self.schedulers:
                 raise RefusalError(
@@ -152,7 +151,10 @@ class TorchStep:
                 f"The optimizer {call.name} has no lr in its param_groups, where the schedule sets "
                 'it. Call super().__init__(params, {"lr": lr}), and read group["lr"] in step().'
             )
-        rates = [group.get(self.rate_key) for group in groups]
+        self.keep_rates_elsewhere = [
+            made for made in self.optimizers if not reads_rate_of_groups(made, self.rate_key)
+        ]
+        rates = [group.get(self.rate_key) for group in self._rate_holders()]
         # An optimizer may give its groups rates of their own; all follow the schedule.
         self.peaks = [None if rate is None else float(rate) for rate in rates]
         self.share = 1.0
@@ -160,6 +162,12 @@ class TorchStep:
             without_schedule(recipe, call.for_step, f"{call.name} has a scheduler of its own")
         elif all(peak is None for peak in self.peaks):
             without_schedule(recipe, call.for_step, f"{call.name} has no rate")
+
+    def _rate_holders(self) -> list[dict[str, Any]]:
+        groups = groups_of(self.optimizers)
+        for optimizer in self.keep_rates_elsewhere:
+            groups += other_rate_holders(optimizer, self.rate_key)
+        return groups
 
     @property
     def _parts(self) -> int:
@@ -190,7 +198,7 @@ class TorchStep:
             self._forward_only(container, batch, rng)
         is_logged = step % recipe["log_every"] == 0
         before = None
-        if is_logged or step < _WATCHED_STEPS:
+        if is_logged or step < WATCHED_STEPS:
             before = {weight: weight.detach().clone() for weight in self.owned}
         if step == 0:
             loss, rate, grad_norms = self._first_update(container, batch, rng, before or {})
@@ -277,7 +285,8 @@ class TorchStep:
                     loss,
                     gradient_pass,
                     before,
-                    is_alone and not step,
+                    step,
+                    is_alone,
                 )
         for scheduler, epoch in zip(self.schedulers, epochs, strict=True):
             # The optimizer may step its scheduler itself.
@@ -289,7 +298,7 @@ class TorchStep:
 
     def _set_rates(self, step: int) -> Any:
         """Give each group its rate for this step, and return the first group's."""
-        groups, key = groups_of(self.optimizers), self.rate_key
+        groups, key = self._rate_holders(), self.rate_key
         share = float(share_of_peak(self.recipe, step, self.workload.step_hint))
         if share != self.share:
             for group, peak in zip(groups, self.peaks, strict=False):

@@ -74,7 +74,8 @@ def by_day(parts: Iterable[Path]) -> dict[int | None, list[Path]]:
     for path in parts:
         day = _DAY_OF_FOLDER.get(path.parent.name.lower())
         # By name, so that a second copy of a day does not double its rows.
-        days.setdefault(day, {}).setdefault(path.name, path)
+        name = str(path) if day is None else path.name
+        days.setdefault(day, {}).setdefault(name, path)
     return {day: [named[name] for name in sorted(named)] for day, named in days.items()}
 
 

@@ -89,7 +89,7 @@ def read_experiments(root: Path, question: Question) -> Findings:
     for trial in trials:
         trial.conditions = _without_idle_limits(trial)
     recorded = next((trial.comparison for trial in trials if trial.comparison), None)
-    if recorded and question.group_by is None and question.baseline is None:
+    if recorded and question.group_by is None:
         question = replace(question, group_by=recorded.group_by)
     if recorded and any(trial.submission == recorded.baseline for trial in trials):
         question = replace(question, baseline=question.baseline or recorded.baseline)

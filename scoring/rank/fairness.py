@@ -7,6 +7,7 @@ from algoray.runner.wording import counted
 from algoray.scoring.objective import Objective
 from algoray.scoring.rank.differences import Difference
 from algoray.scoring.rank.rows import Row, ran_to_its_end
+from algoray.scoring.rank.tuned import point_key
 from algoray.scoring.wording import some
 
 
@@ -28,6 +29,10 @@ def caveats(
         if len({value_of(row) for row in judged}) > 1:  # type: ignore[no-untyped-call]
             listed = some(f"{row.name} {value_of(row)}" for row in judged)  # type: ignore[no-untyped-call]
             found.append(f"The {what} differ: {listed}.")
+    fixed = {row.name: own.fixed for row in judged if (own := row.finals[0].comparison)}
+    if len(set(map(point_key, fixed.values()))) > 1:
+        listed = some(f"{name} {point_key(values)}" for name, values in fixed.items())
+        found.append(f"The entrants were run with different values for --set: {listed}.")
     if length.max_steps and length.max_steps < (length.step_hint or float("inf")):
         found.append(
             f"The trials stopped at step {length.max_steps:,}, before their schedules ended. "

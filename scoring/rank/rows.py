@@ -58,7 +58,11 @@ class Row:
 
     @property
     def edges(self) -> list[str]:
-        return self.sample.tuning.edges(self.sample.chosen)
+        """The names whose best value has no worse one beside it on some side."""
+        curve, chosen = self.sample.tuning, self.sample.chosen
+        recorded = self.finals[0].comparison if self.finals else None
+        searched = recorded.searched if recorded else []
+        return [*curve.edges(chosen), *(n for n in searched if len(curve.along(n, chosen)) < 2)]
 
     @property
     def diverged(self) -> int:
@@ -132,6 +136,9 @@ def _row(submission: str, group: str | None, trials: list[Trial], objective: Obj
             t for t in trials if t.purpose == "tuning" and (t in ended or t.status == "failed")
         ]
         finals = [trial for trial in ended if trial.purpose == "final"]
+        # Another `--group-by` may have joined the rows of several points.
+        chose_among, finals = _divided(finals, objective)
+        reuses_seeds = bool(chose_among)
     else:
         tuning, finals = _divided(ended, objective)
         reuses_seeds = bool(set(tuning) & set(finals))

@@ -30,7 +30,11 @@ def as_studies(trials: Sequence[Trial], cost: Callable[[Trial], float]) -> dict[
     repeat stands for it.
     """
     by_study = defaultdict(list)
-    for trial in (trial for trial in trials if not trial.void_reason and trial.gives_figures):
+    figures = [trial for trial in trials if not trial.void_reason and trial.gives_figures]
+    # The same run in another study is no further evidence; a sweep's own seeds always differ.
+    by_hand = [trial for trial in figures if trial.record and not trial.swept]
+    again = set(by_hand) - set(_distinct_seeds(by_hand))
+    for trial in (trial for trial in figures if trial not in again):
         by_study[trial.study].append(trial)
     timed = {trial: study for study, members in by_study.items() for trial in members}
     if len(timed) == len(by_study) or _are_official_tries(timed):

@@ -113,4 +113,6 @@ def _parabolas_gain(line: list[tuple[float, float]], chosen: Any) -> float:
         if curvature > 0:
             lowest = np.clip(-slope / (2 * curvature), *reach)
             gains.append(float(-curvature * lowest**2 - slope * lowest))
-    return max(min(gains, default=0.0), 0.0)
+    # Beside a run that has blown up, a parabola may dip lower than a loss can go.
+    room = line[at][1] if min(badness for _, badness in line) >= 0 else math.inf
+    return min(max(min(gains, default=0.0), 0.0), room)

@@ -137,12 +137,11 @@ def _take_purpose(trial: Trial, sweep: Place, record: _SweepRecord) -> None:
         return
     assert comparison, "only a comparison's record has purposes"
     trial.swept, trial.objective, trial.comparison = True, record.objective, comparison
-    trial.purpose = "tuning" if trial.study == "study_0" else "superseded"
-    place = trial.study, trial.folder.name
-    if place in {(f"study_{study}", f"trial_{number}") for study, number in comparison.final}:
-        trial.purpose = "final"
-    elif place in {(f"study_{study}", f"trial_{number}") for study, number in comparison.longer}:
-        trial.purpose = "longer"
+    trial.purpose = "superseded"
+    for purpose in ("tuning", "final", "longer"):
+        places = {(f"study_{study}", f"trial_{n}") for study, n in getattr(comparison, purpose)}
+        if (trial.study, trial.folder.name) in places:
+            trial.purpose = purpose
 
 
 def _planned(sweep: Place, record: _SweepRecord) -> Iterator[Trial]:

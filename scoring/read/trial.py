@@ -28,6 +28,10 @@ class ComparisonRecord(pydantic.BaseModel, frozen=True):
 
     baseline: str
     group_by: str | None = None
+    # What `--set` held fixed, and the names whose numbers were to be searched.
+    fixed: dict[str, Any] = {}
+    searched: list[str] = []
+    tuning: list[tuple[int, int]] = []
     final: list[tuple[int, int]] = []
     longer: list[tuple[int, int]] = []
 

@@ -58,7 +58,7 @@ def test_a_subclass_that_passes_its_arguments_on_keeps_its_parents_rate():
     class Child(Parent):
         def __init__(self, *args, pull=0, **kwargs): ...
 
-    assert keywords(Child, beta2=0.3) == {"lr": 0.7, "betas": (0.1, 0.3)}
+    assert keywords(Child, beta2=0.3) == {"betas": (0.1, 0.3)}
 
 
 def test_a_name_that_nothing_takes_is_refused_with_the_nearest():

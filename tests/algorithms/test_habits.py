@@ -348,3 +348,83 @@ def test_averaged_weights_get_batch_statistics_of_their_own_in_jax():
     np.testing.assert_allclose(
         logits(ForwardPassMode.EVAL), logits(ForwardPassMode.TRAIN), atol=1e-3
     )
+
+
+class LateSam(torch.optim.Optimizer):
+    """Plain SGD at first, and from its fourth step SAM, which climbs through `.data`."""
+
+    calls_closure_from_the_start = False
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.count = 0
+
+    def step(self, closure=None):
+        weights, self.count = self.param_groups[0]["params"], self.count + 1
+        climbs = [weight.grad * (self.count > 3) for weight in weights]
+        if self.count > 3 or self.calls_closure_from_the_start:
+            torch._foreach_add_([weight.data for weight in weights], climbs)
+            closure()
+            torch._foreach_sub_([weight.data for weight in weights], climbs)
+        for weight in weights:
+            weight.data.sub_(self.param_groups[0]["lr"] * weight.grad)
+
+
+def test_a_closure_that_is_first_called_late_takes_a_new_gradient():
+    wanted, _ = by_hand(LateSam, lambda optimizer, closure: (closure(), optimizer.step(closure)))
+    np.testing.assert_allclose(flat(trained(LateSam).params), wanted, atol=1e-6)
+
+
+def test_weights_that_are_first_moved_late_and_without_a_trace_are_refused():
+    class Hidden(LateSam):
+        calls_closure_from_the_start = True
+
+    with pytest.raises(RefusalError, match=r"under torch\.no_grad"):
+        trained(Hidden, point=FLAT | {"log_every": 5})
+
+
+class RateInAttribute(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.lr = lr
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.sub_(self.lr * weight.grad)
+
+
+class AroundSgd(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params := list(params), {"lr": lr})
+        self.inner = torch.optim.SGD(params, lr=lr)
+
+    def step(self):
+        self.inner.step()
+
+
+class SFWithOtherDefault(torch.optim.SGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **{"lr": 0.1} | options)
+
+
+@pytest.mark.parametrize("make", [RateInAttribute, AroundSgd, SFWithOtherDefault])
+def test_the_schedule_and_the_default_rate_hold_wherever_the_rate_is_kept(make):
+    wanted = trained(torch.optim.SGD, point={"learning_rate": 0.1})
+    np.testing.assert_allclose(flat(trained(make, point={}).params), flat(wanted.params), atol=1e-6)
+
+
+def test_a_subclass_of_a_schedule_free_optimizer_keeps_its_rate():
+    parent = pytest.importorskip("schedulefree").AdamWScheduleFree
+    runs = [trained(make, point={}) for make in (parent, type("Mine", (parent,), {}))]
+    np.testing.assert_array_equal(*(flat(run.params) for run in runs))
+
+
+def test_a_default_neither_hides_the_step_hint_nor_is_lost_for_being_a_list():
+    seen = {}
+
+    def mine(params, lr=0.1, betas=[0.9, 0.95], total_steps=1000):  # noqa: B006
+        seen.update(betas=betas, total_steps=total_steps)
+        return torch.optim.SGD(params, lr=lr)
+
+    started(mine, "pytorch", {"beta1": 0.8})
+    assert seen == {"betas": (0.8, 0.95), "total_steps": 10}

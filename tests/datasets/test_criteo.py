@@ -243,3 +243,8 @@ def test_the_real_sample_prepares(tmp_path):
         *source.eval_batches("validation", 0, BatchShard(64)),
     )
     assert sum(batch["targets"].sum() for batch in batches) == 205
+
+
+def test_parts_of_one_name_in_folders_that_are_no_days_are_all_kept(tmp_path):
+    parts = [tmp_path / folder / "part-0.parquet" for folder in ("a", "b")]
+    assert parquet.by_day(parts) == {None: parts}

@@ -166,3 +166,9 @@ def test_a_last_cell_that_may_be_cut_never_meets_the_target_in_silence(
     result = algoray.score(tmp_path, workloads="librispeech_deepspeech")
     assert result["times"]["a"]["librispeech_deepspeech"] == time_s
     assert warning in said(result) and ("cut short" in said(result)) == bool(warning)
+
+
+def test_a_seed_that_ran_again_in_another_study_counts_once(tmp_path):
+    for study, (seed, time_s) in enumerate([(0, 25), (0, 25), (0, 25), (1, 30), (2, 40)]):
+        our_trial(tmp_path, f"a/study_{study}/digits_jax/trial_1", time_s, config={"seed": seed})
+    assert algoray.score(tmp_path)["times"]["a"]["digits"] == 30

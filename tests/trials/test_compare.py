@@ -139,8 +139,28 @@ def test_each_batch_size_is_compared_apart_and_each_value_of_an_ablation_has_a_r
         assert sorted(comparison["values"]) == ["adamw beta2=0.9", "adamw beta2=0.999"]
     short = [t for t in trials_in(tmp_path / "results") if t["is_tuning"]]
     assert {(t["batch_size"], t["steps"]) for t in short} == {(32, 80), (128, 20)}
+    # Another baseline keeps the rows.
+    other = api.compare(tmp_path / "results", baseline="adamw beta2=0.999")["comparisons"]
+    assert [c["values"] for c in other.values()] == [
+        c["values"] for c in found["comparisons"].values()
+    ]
     trial = next((tmp_path / "results").glob("*/study_0/*/trial_1"))
     assert {p.shape[0] for p in api.load_checkpoint(trial).params.values()} == {8, 10}
+    assert "validation/loss" in algoray("eval", trial, "--json").stdout
+
+
+@pytest.mark.slow
+def test_a_new_set_is_tuned_anew_and_a_name_that_was_never_searched_is_marked(tmp_path):
+    space = {"weight_decay": {"min": 1e-3, "max": 1, "scaling": "log"}}
+    options = {"framework": "pytorch", "step_hint": 5, "seeds": 2, "trials": 2, "in_process": True}
+    options |= {"search_space": space, "out": tmp_path, "quiet": True, "objective": "loss"}
+    api.compare("digits", submission="nadamw", **options)
+    again = api.compare("digits", submission="nadamw", set={"beta2": 0.9}, resume=True, **options)
+    tuning = [trial["point"] for trial in trials_in(tmp_path) if trial["is_tuning"]]
+    assert sum("beta2" in point for point in tuning) == 4 == sum(again["tuning_trials"].values())
+    assert "weight_decay" in again["at_an_edge"]["adamw"]
+    api.compare("digits", submission="nesterov", overwrite=True, **options)
+    assert "different values for --set" in " ".join(api.compare(tmp_path)["caveats"])
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def verdicts(rng, entrants, advantage=0.0):
     Curvature, noise and default rates are drawn anew, so that no one shape can flatter it.
     """
     curvature, best = 10 ** rng.uniform(-1, 2), 10 ** rng.uniform(-3, -2)
-    luck = rng.normal(0, 3, 100)
+    luck = rng.normal(1000, 3, 100)
 
     def objective(offset):
         def value(point, seed):
@@ -127,3 +127,9 @@ def test_without_tuning_the_interval_is_students_or_welchs(paired, entrants):
 def test_a_diverged_seed_gives_no_difference_and_a_diverged_length_no_bound():
     assert difference(Sample({1: 0.0, 2: math.inf}), Sample({1: 1.0, 2: 1.0}), 1) is None
     assert steps_to_match(0.0, {1: 2.0, 2: 1.0, 4: math.inf}).at_least == 2
+
+
+def test_a_run_that_blew_up_widens_the_interval_by_no_more_than_the_loss():
+    losses = {1e-4: 2.3, 0.03: 0.4, 3.0: 1e25}
+    curve = TuningCurve([Outcome({"learning_rate": r}, 0, loss) for r, loss in losses.items()])
+    assert 0 < curve.gain_between_points({"learning_rate": 0.03}) <= 0.4

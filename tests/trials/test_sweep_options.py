@@ -172,7 +172,7 @@ def test_small_trials_share_a_card():
 
 def test_help_begins_with_the_options_that_matter(say):
     text = say("run --help")
-    first = text[text.index("Start here") : text.index("Tuning")]
+    first = text[text.index("Start here") : text.index("Hyperparameters and tuning")]
     assert "--optimizer" in first and "--frozen-after" not in first
 
 

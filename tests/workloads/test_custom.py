@@ -246,3 +246,23 @@ def test_trials_of_an_edited_workload_are_ranked_apart(tmp_path):
         run(file, "pytorch", tmp_path / "out", study=study, step_hint=3)
     first, second, edited = algoray.load_results(tmp_path / "out").trials["comparison"].to_pylist()
     assert first == second == "spirals" and edited.startswith("spirals (3 steps, code ")
+
+
+def test_a_rate_reaches_the_dropout_of_attention_and_is_refused_where_it_cannot(tmp_path):
+    def outputs(dropped):
+        source = DROPPING.format(**BY_LAYER | {"dropped": dropped})
+        attention = "self.attention = nn.MultiheadAttention(500, 1, 0.5)\n        self.unused,"
+        (file := tmp_path / f"mine{len(dropped)}.py").write_text(
+            source.replace("self.unused,", attention)
+        )
+        loading._known.clear()
+        workload, key = algoray.load_workload(str(file), "pytorch"), np.zeros(2, np.uint32)
+        workload.ask_dropout_rate(0.0)
+        params, _ = workload.init_model_fn(key)
+        batch, mode = next(workload.batches("train")), ForwardPassMode.TRAIN
+        return [workload.model_fn(params, batch, None, mode, key, False, 0.0)[0] for _ in range(2)]
+
+    first, second = outputs("self.attention(x, x, x)[0]")
+    assert (first == second).all()
+    with pytest.raises(algoray.UsageError, match="calls as a function"):
+        outputs("nn.functional.dropout(x, 0.5)")

@@ -73,7 +73,7 @@ class ComparedFolders(WorkloadFolders):
         self, begun: Mapping[Place, StartRecord], like: WorkloadFolders | None
     ) -> list[Plan]:
         """Return the trials that earlier commands began; the planner adds all others."""
-        self._purposes: dict[str, list[Place]] = {"final": [], "longer": []}
+        self._purposes: dict[str, Any] = {}
         plans = []
         for place, record in sorted(begun.items()):
             config = self._sweep.config_of(self._workload, place, {}, 0)
@@ -114,15 +114,16 @@ class ComparedFolders(WorkloadFolders):
         trial.judged_by = Objective.of(self._sweep.config, plan).column
         return trial
 
-    def note_purposes(self, counted: Mapping[SweepTrial, str]) -> None:
+    def note_purposes(self, counted: Mapping[SweepTrial, str], searched: list[str]) -> None:
         """Record which trials give the figures, so that no reader takes others for them."""
-        purposes: dict[str, list[Place]] = {"final": [], "longer": []}
+        purposes: dict[str, list[Place]] = {"tuning": [], "final": [], "longer": []}
         for trial in (trial for trial in self.trials if trial in counted):
             purposes[counted[trial]].append((trial.planned.study, trial.planned.trial))
-        self._purposes = purposes
+        self._purposes = {**purposes, "searched": searched}
         if self.trials and not self.replaces:
             self.begin()
 
     def _record(self) -> dict[str, Any]:
         asked = {"baseline": self._sweep.baseline, "group_by": self._sweep.group_by}
-        return super()._record() | {"comparison": asked | self._purposes}
+        fixed = {"fixed": self._sweep.config.set}
+        return super()._record() | {"comparison": asked | fixed | self._purposes}

@@ -28,8 +28,6 @@ class Lane:
     objective: Objective
     # The conditions that it shares with the lanes that it is compared with.
     conditions: Point
-    # Those, and under `--group-by` its own value.
-    identity: Point
 
     def __post_init__(self) -> None:
         self._badness: dict[SweepTrial, float] = {}
@@ -40,7 +38,7 @@ class Lane:
             trial
             for trial in self.folders.trials
             if trial.planned.study == TUNING_STUDY
-            and self.identity.items() <= (trial.plan.config.hparams or {}).items()
+            and self.search.holds(trial.plan.config.hparams or {})
         ]
 
     def badness(self, trial: SweepTrial) -> float:
@@ -72,6 +70,7 @@ class ComparisonPlanner:
 
     def __init__(self, lanes: Sequence[Lane], baseline: str, seeds: int, most_trials: int) -> None:
         self._baseline, self._seeds, self._most_trials = baseline, seeds, most_trials
+        self._lanes = lanes
         self._folders = list(dict.fromkeys(lane.folders for lane in lanes))
         self._experiments: dict[tuple[str, str], list[Lane]] = defaultdict(list)
         for lane in lanes:
@@ -83,7 +82,9 @@ class ComparisonPlanner:
             if self._is_tuned(lanes):
                 counted |= self._judge(lanes)
         for folders in self._folders:
-            folders.note_purposes(counted)
+            own = [lane for lane in self._lanes if lane.folders is folders]
+            tuning = dict.fromkeys((trial for lane in own for trial in lane.tuning), "tuning")
+            folders.note_purposes(counted | tuning, own[0].search.numbers_to_search)
 
     def _is_tuned(self, lanes: list[Lane]) -> bool:
         if any(trial.result is None for lane in lanes for trial in lane.tuning):

@@ -76,7 +76,7 @@ class CoordinateSearch:
         return point | self.fixed
 
     def _position(self, point: Mapping[str, Any]) -> _Position | None:
-        """Return where a point lies, unless it is from a space that has changed since."""
+        """Return where a point lies, unless the space or `--set` has changed since."""
         position = []
         for axis in self.axes:
             held = (n for n, part in enumerate(axis.values) if part.items() <= point.items())
@@ -84,9 +84,19 @@ class CoordinateSearch:
         is_ours = point_key(self._point(tuple(position))) == point_key(point)
         return tuple(position) if is_ours else None
 
+    def holds(self, point: Mapping[str, Any]) -> bool:
+        return self._position(point) is not None
+
+    @property
+    def numbers_to_search(self) -> list[str]:
+        """The names that have an axis of numbers to themselves."""
+        lines = (axis.values for axis in self.axes if len(axis.values) > 1)
+        alone = (line for line in lines if all(len(part) == 1 for part in line))
+        return [name for line in alone for name, value in line[0].items() if is_number(value)]
+
     def _ranked(self, outcomes: Sequence[Outcome]) -> dict[_Position, float]:
         """Return the positions that were tried with their badness, best first."""
-        curve = TuningCurve([each for each in outcomes if self._position(each.point) is not None])
+        curve = TuningCurve(outcomes)
         keys = sorted(curve.badness, key=curve.badness.__getitem__)
         return {self._position(curve.points[key]) or (): curve.badness[key] for key in keys}
 

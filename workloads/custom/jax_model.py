@@ -20,6 +20,8 @@ from algoray.workloads.custom.common import CustomBase, dropout_parameter
 from algoray.workloads.custom.definition import accepted, for_each_example
 from algoray.workloads.custom.loading import Origin
 
+_RATE_FIELDS = {nn.Dropout: "rate", nn.MultiHeadDotProductAttention: "dropout_rate"}
+
 
 class Workload(CustomBase, JaxWorkload[Origin]):
     @functools.cached_property
@@ -31,15 +33,16 @@ class Workload(CustomBase, JaxWorkload[Origin]):
         return accepted(call, train=how.train) | self.dropout_argument(dropout_parameter(call), how)
 
     @contextmanager
-    def _dropout_layers(self, rate: float | None) -> Iterator[list[nn.Dropout]]:
+    def _dropout_layers(self, rate: float | None) -> Iterator[list[nn.Module]]:
         """Yield the dropout layers that get called, and give them this rate, unless it is None."""
-        layers: list[nn.Dropout] = []
+        layers: list[nn.Module] = []
 
         def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            if isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
-                layers.append(context.module)
-                if rate is not None:
-                    object.__setattr__(context.module, "rate", rate)  # Modules are frozen.
+            for kind, field in _RATE_FIELDS.items():
+                if isinstance(context.module, kind) and context.method_name == "__call__":
+                    layers.append(context.module)
+                    if rate is not None:
+                        object.__setattr__(context.module, field, rate)  # Modules are frozen.
             return call(*args, **kwargs)
 
         with nn.intercept_methods(intercept):

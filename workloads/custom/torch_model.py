@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from algoray.runner import spec
 from algoray.runner.data import Batch, BatchShard
+from algoray.runner.errors import UsageError
 from algoray.trainers import torch_mesh, torch_sharding
 from algoray.workloads.common.torch_classifier import summed_loss
 from algoray.workloads.common.torch_layers import update_batch_norm_fn
@@ -24,16 +25,31 @@ _DROPOUT = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
     *(nn.AlphaDropout, nn.FeatureAlphaDropout),
 )
+_WITH_DROPOUT = (nn.MultiheadAttention, nn.RNNBase)
 
 
 def _dropout_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, _DROPOUT)]
+    return [module for module in model.modules() if isinstance(module, _DROPOUT + _WITH_DROPOUT)]
+
+
+def _drops_by_function(module: nn.Module) -> bool:
+    """Say whether its own code applies a dropout whose rate is out of our reach."""
+    names = getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    is_ours = isinstance(module, _DROPOUT + _WITH_DROPOUT)
+    return "dropout" in names and not is_ours and "dropout" not in dict(module.named_children())
 
 
 class Workload(CustomBase, TorchWorkload[Origin]):
     def build(self) -> nn.Module:
         model: nn.Module = self.maker("torch_model")()
         self._rate_parameter = dropout_parameter(model.forward)
+        is_asked = self.asked_dropout_rate is not None and not self._rate_parameter
+        if is_asked and any(map(_drops_by_function, model.modules())):
+            raise UsageError(
+                f"dropout_rate={self.asked_dropout_rate:g} cannot reach the dropout that the model "
+                f"of {self.facts.name} calls as a function. Give its forward a parameter "
+                "dropout_rate, use nn.Dropout, or leave that hyperparameter out."
+            )
         self.require_dropout(bool(self._rate_parameter or _dropout_layers(model)))
         self._has_statistics = any(hasattr(module, "running_mean") for module in model.modules())
         return model
@@ -64,7 +80,7 @@ class Workload(CustomBase, TorchWorkload[Origin]):
                 update_batch_norm_fn(module, how.update_batch_norm)
         if not self._rate_parameter and (rate := self.layers_rate(how)) is not None:
             for layer in _dropout_layers(torch_sharding.bare(model)):
-                layer.p = rate
+                setattr(layer, "p" if isinstance(layer, _DROPOUT) else "dropout", rate)
         return model(batch["inputs"], **self.dropout_argument(self._rate_parameter, how))
 
     def loss_fn(
