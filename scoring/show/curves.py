@@ -198,7 +198,7 @@ def curves_figure(board: Scoreboard, by: Measure) -> Figure | None:
             _label_counts(axes, by)
         if workload in budgets_s:
             axes.axvline(budgets_s[workload] / unit, **_BUDGET_LINE)
-        axes.set_title(style.shorten(workload, 32), fontsize=9.5 if len(workload) < 27 else 8)
+        axes.set_title(style.shorten(workload, 32), fontsize=9.5 if len(workload) < 21 else 8)
     return figure
 
 
