@@ -36,6 +36,8 @@ _LOG_COSTS_B = LOG_COSTS_C
 _STEP = LOG_COSTS_C[1] - LOG_COSTS_C[0]
 # A point that has won a study is so many times as likely to win another as all the rest together.
 _ODDS_OF_A_WINNER = 2.0
+# This share of the studies scatter so many times as widely as the rest.
+_STRAYS, _STRAY_FACTOR = 0.15, 3.0
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class _Study:
         lags_B = log_share(self.best, prior.limit) - _LOG_COSTS_B
         later_B = np.exp(-np.maximum(lags_B, 0.0) / prior.losers_lag)
         slower_B = 1 - prior.losers_hits * (1 - later_B)
-        costs_CB = _logistic(_LOG_COSTS_B - LOG_COSTS_C[:, None], prior.noise)
+        costs_CB = _scatter(_LOG_COSTS_B - LOG_COSTS_C[:, None], prior.noise)
         totals_C = costs_CB.sum(axis=1)
         if self.best == math.inf:
             losers_B = slower_B**ended
@@ -89,7 +91,7 @@ class _Study:
             density_B = prior.losers_hits * later_B / prior.losers_lag * (lags_B > 0)
             losers_B = ended * slower_B ** (ended - 1) * density_B
             won = 1 - sum(chance for _, chance in waiting)
-            density_C = _logistic(log_share(self.best, prior.limit) - LOG_COSTS_C, prior.noise)
+            density_C = _scatter(log_share(self.best, prior.limit) - LOG_COSTS_C, prior.noise)
             stands_QC = np.outer(CHANCES_Q, won * density_C / (totals_C * _STEP))
         self._beaten_CB = costs_CB / totals_C[:, None] * open_B * losers_B
         self._beaten_K = np.outer(CHANCES_Q, self._beaten_CB.sum(axis=1)).ravel()
@@ -114,10 +116,15 @@ def _best(attempts: Sequence[Attempt]) -> float:
     return min((each.cost for each in attempts if each.cost is not None), default=math.inf)
 
 
-def _logistic(gaps: Floats, deviation: float) -> Floats:
-    """Return a density but for its factor. Its tails are long, since a slow seed is no rarity."""
-    decayed: Floats = np.exp(-abs(gaps) * math.pi / (math.sqrt(3) * deviation))
-    return decayed / (1 + decayed) ** 2
+def _scatter(gaps: Floats, deviation: float) -> Floats:
+    """Return the density of a study's cost around the usual one, but for a constant factor."""
+
+    def logistic(spread: float) -> Floats:
+        decayed = np.exp(-abs(gaps) * math.pi / (math.sqrt(3) * spread))
+        density: Floats = decayed / (1 + decayed) ** 2 / spread
+        return density
+
+    return (1 - _STRAYS) * logistic(deviation) + _STRAYS * logistic(_STRAY_FACTOR * deviation)
 
 
 def _is_decided(attempts: Sequence[Attempt]) -> bool:

@@ -43,6 +43,8 @@ _USUAL_CORRELATION, _WORTH_FAMILIES = 0.2, 4
 _NOVELTY_R = (0.05, 1.5)
 # In the wary one, a result from another machine adds this much of its weight to that.
 _OF_ANOTHER_MACHINE = 0.5
+# The weight of a known submission's hits and misses there, as a share of their own.
+_WARY_TRUST = 0.5
 # What is assumed of the trials that do not win their study, and how many of them that is worth.
 _USUAL_HITS, _USUAL_LAG, _WORTH_TRIALS = 0.35, 0.25, 10
 
@@ -209,17 +211,21 @@ def _kinds(cells: Sequence[_Cell], chances_Q: Floats, anywhere_C: Floats) -> lis
     spread = max(spread, _LEAST_SPREAD)
     wide_C = 0.8 * _around(cells, _WIDE_SPREAD, anywhere_C) + 0.2 * anywhere_C + 1e-5
     usual_C = _around(cells, spread, wide_C)
-    known_QC = np.zeros((len(CHANCES_Q), len(LOG_COSTS_C)))
-    for cell in (cell for cell in cells if not cell.elsewhere):
-        own_Q = _normalised(chances_Q * cell.likelihood())
-        known_QC += cell.weight * np.outer(own_Q, _around([cell], spread, usual_C))
+    costs_SC = [_around([cell], spread, usual_C) for cell in cells]
+
+    def reading(usual_Q: Floats, trust: float, novelty: float) -> Floats:
+        kinds_QC = novelty * np.outer(usual_Q, _normalised(wide_C))
+        for cell, own_C in zip(cells, costs_SC, strict=True):
+            if not cell.elsewhere:
+                own_Q = _normalised(usual_Q * cell.likelihood() ** trust)
+                kinds_QC += cell.weight * np.outer(own_Q, own_C)
+        return _normalised(kinds_QC).ravel()
+
     plain, wary = _NOVELTY_R
     wary += _OF_ANOTHER_MACHINE * sum(cell.weight for cell in cells if cell.elsewhere)
+    # The wary reading expects more studies to go against their siblings than have been seen to.
     any_Q = (chances_Q + 1 / len(CHANCES_Q)) / 2
-    return [
-        _normalised(known_QC + novelty * np.outer(novel_Q, _normalised(wide_C))).ravel()
-        for novelty, novel_Q in ((plain, chances_Q), (wary, any_Q))
-    ]
+    return [reading(chances_Q, 1.0, plain), reading(any_Q, _WARY_TRUST, wary)]
 
 
 def _correlation(earned_SW: Floats, sound_SW: Floats, weights_S: Floats) -> float:

@@ -91,6 +91,7 @@ def test_the_bounds_are_reached(weekend):
         assert final["ranks"]["seconds"]["mine"] == possible["place"][1 - end]
 
 
+@pytest.mark.slow
 def test_every_format_keeps_the_three_claims_apart(weekend, tmp_path_factory, capsys):
     ours(weekend, "wmt", [None], write=begun_trial)
     scored = algoray.score(weekend, against="leaderboard")
