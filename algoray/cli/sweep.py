@@ -224,7 +224,7 @@ def _print_results(found: "SweepResult") -> None:
         print(f"Score it: {score}")
         return
     if found.stopped_by == "data":
-        print(f"{left} trials wait for their data. Prepare it, and carry on with --resume.")
+        print("The rest of the sweep lacks its data. Prepare that, and carry on with --resume.")
     else:
         way = "a higher limit and --resume" if found.left_out else "--resume"
         print(f"{found.stopped_by} stopped it with {left} trials unfinished. Carry on with {way}.")

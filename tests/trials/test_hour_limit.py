@@ -91,7 +91,7 @@ def test_workloads_without_data_are_left_out_only_under_a_limit(tmp_path, capsys
     for more in ("", "--resume"):
         dispatch(f"sweep digits fastmri {line} {more}".split())
         printed = capsys.readouterr().out
-        assert "fastmri, 1 trial: its data is not prepared" in printed and "1 missed" in printed
+        assert "fastmri, 1 trial: its data is not prepared" in printed and "1 cut short" in printed
         assert "algoray data prepare fastmri --source PATH" in printed
 
 
