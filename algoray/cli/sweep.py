@@ -49,16 +49,9 @@ def sweep(
     json
         Print the result as JSON, and nothing else, on standard output.
     """
+    options |= {"submission": submission, "optimizer": optimizer, "set": set, "hparams": hparams}
     with output_kept_for_json(json):
-        found = api.sweep(
-            workloads or None,
-            submission=submission,
-            optimizer=optimizer,
-            set=set,
-            hparams=hparams,
-            config=config,
-            **options,
-        )
+        found = api.sweep(workloads or None, config=config, **options)
     if json:
         print(found.to_json(), end="")
     else:

@@ -20,7 +20,7 @@ from algoray.workloads.custom.common import CustomBase, dropout_parameter
 from algoray.workloads.custom.definition import accepted, for_each_example
 from algoray.workloads.custom.loading import Origin
 
-_RATE_FIELDS = {nn.Dropout: "rate", nn.MultiHeadDotProductAttention: "dropout_rate"}
+_RATE_FIELDS: dict[Any, str] = {nn.Dropout: "rate", nn.MultiHeadDotProductAttention: "dropout_rate"}
 
 
 class Workload(CustomBase, JaxWorkload[Origin]):
