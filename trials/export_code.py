@@ -61,7 +61,8 @@ class _Collected:
         if missing := sorted(self.missing - self.files.keys()):
             warnings.append(
                 f"{owner} used files that are missing from the export, since they are hidden, "
-                f"ignored by git or too large: {', '.join(missing)}. Add those that it needs."
+                f"ignored by git, in --data-dir or too large: {', '.join(missing)}. "
+                "Add those that it needs."
             )
         if self.differing:
             warnings.append(

@@ -118,6 +118,7 @@ def trainable_of(config: RunConfig) -> Callable[[dict[str, Any]], Any]:
     if config.in_process or config.address:
         raise UsageError("A trainable runs on its Tuner's Ray. Leave in_process and address out.")
     template = plan_trial(config)
-    bundles = {role: bundle.without_unused_secrets() for role, bundle in template.bundles.items()}
+    data_dir = Path(template.config.data_dir)
+    bundles = {role: one.without_unused_secrets(data_dir) for role, one in template.bundles.items()}
     template = template.with_bundles(bundles)
     return make_trainable(template, to_install(config, template.submission))

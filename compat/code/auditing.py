@@ -17,6 +17,9 @@ class Watcher(Protocol):
 
     def will_write(self, path: str) -> None: ...
 
+    def will_update(self, path: str) -> None:
+        """The file is read, and may or may not be written."""
+
 
 # By the package under which each one's code is loaded.
 _watchers: dict[str, Watcher] = {}
@@ -48,7 +51,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     path = arguments[1] if event == "os.rename" else arguments[0]
     if isinstance(path, int) or (watcher := _watcher_of(sys._getframe().f_back)) is None:
         return
-    if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    flags = arguments[2] if event == "open" else os.O_WRONLY
+    if flags & os.O_RDWR and not flags & (os.O_CREAT | os.O_TRUNC):
+        watcher.will_update(os.fsdecode(path))
+    elif flags & (os.O_WRONLY | os.O_RDWR):
         watcher.will_write(os.fsdecode(path))
     else:
         watcher.will_read(os.fsdecode(path))

@@ -119,9 +119,10 @@ class Bundle:
             if (tree := _tree(path, source, self.entry))
         }
 
-    def without_unused_secrets(self) -> "Bundle":
+    def without_unused_secrets(self, data_dir: Path) -> "Bundle":
         """Return a bundle that others may write down, as Ray Tune does with a trainable."""
         around, private = self.working_folder, self.used.private
+        private |= {p for p in around.files if p.is_relative_to(data_dir) and p.suffix != ".py"}
         files = {path: data for path, data in around.files.items() if path not in private}
         return replace(self, working_folder=replace(around, files=files))
 

@@ -41,6 +41,7 @@ def private_among(paths: Collection[Path], entry: Path, named: Iterable[Path]) -
         # Where git ignores everything, it tells no file from another.
         whole = [probe.parent for probe in probes if probe in ignored]
         ignored = {path for path in ignored if not any(map(path.is_relative_to, whole))}
+    ignored |= _ignored_from_outside(set().union(*names.values()), probes)
     return {
         path
         for path, real in names.items()
@@ -63,15 +64,47 @@ def _is_hidden(path: Path, anchors: Collection[Path]) -> bool:
     return any(all(anchor.parts[:end] != path.parts[:end] for anchor in anchors) for end in dotted)
 
 
-def _ignored(paths: Collection[Path]) -> set[Path]:
+def _by_repository(paths: Collection[Path]) -> dict[Path | None, list[Path]]:
     repositories = {folder: _repository_of(folder) for folder in {path.parent for path in paths}}
     by_repository = defaultdict(list)
     for path in paths:
         by_repository[repositories[path.parent]].append(path)
+    return by_repository
+
+
+def _ignored(paths: Collection[Path]) -> set[Path]:
     ignored: set[Path] = set()
-    for top, members in by_repository.items():
-        answer = _ask_git(top, "check-ignore", "-z", "--stdin", given=members) if top else None
-        ignored.update(_by_ignore_files(members) if answer is None else map(Path, answer))
+    for top, members in _by_repository(paths).items():
+        answer = _ignored_by_git(top, members)
+        ignored |= _by_ignore_files(members) if answer is None else answer
+    return ignored
+
+
+def _ignored_by_git(top: Path | None, paths: Collection[Path]) -> set[Path] | None:
+    answer = _ask_git(top, "check-ignore", "-z", "--stdin", given=paths) if top else None
+    return None if answer is None else set(map(Path, answer))
+
+
+def _ignored_from_outside(paths: Collection[Path], probes: Collection[Path]) -> set[Path]:
+    """Return the files of inner repositories that the project around them ignores.
+
+    The `probes` lie in the folders around the entry, of which none is hidden as a whole.
+    """
+    ignored: set[Path] = set()
+    for top, members in _by_repository(paths).items():
+        if top is None or top / ANY_NAME in probes:
+            continue
+        around = [probe for probe in probes if top.is_relative_to(probe.parent)]
+        outers = {_repository_of(folder) for folder in top.parents}
+        for outer in (outers - {None}) or outers:
+            within = [probe for probe in around if outer is None or probe.is_relative_to(outer)]
+            found = _ignored_by_git(outer, [*members, *within])
+            if found is None:
+                # Git answers nothing about a submodule's files, which have rules of their own.
+                found = _by_ignore_files([top / ANY_NAME, *within])
+                found.update(members if top / ANY_NAME in found else ())
+            if found.isdisjoint(within):
+                ignored |= found
     return ignored
 
 

@@ -62,7 +62,8 @@ class Project:
     """Works in the project's own folder, or else in a copy under `copy_in`.
 
     Either way its code comes from the bundle. A node's workers share `copy_in`. No file in the
-    `foreign` folders, such as the prepared data's, is the code's own.
+    `foreign` folders, such as the prepared data's, is the code's own. Where `data_dir` holds the
+    project itself, the code's data cannot be told from the workload's, so all of it is only hashed.
     """
 
     def __init__(
@@ -71,11 +72,13 @@ class Project:
         copy_in: Path | None = None,
         warn: Callable[[str], None] = warnings.warn,
         foreign: Collection[Path] = (),
+        data_dir: Path | None = None,
     ) -> None:
         self.bundle, self._warn = bundle, warn
         self._copy = copy_in and copy_in.resolve() / "project"
         around = {bundle.root, *bundle.root.parents, *bundle.entry.parents}
-        self._foreign = [folder for folder in foreign if folder not in around]
+        self._foreign = [f for f in (*foreign, data_dir) if f and f not in around]
+        self._data_dir = data_dir
         self._files = bundle.files
         self._tops = {bundle.root, *(path.parent for path in bundle.code)} - {Path("/")}
         self._began_ns = time.time_ns()
@@ -83,6 +86,8 @@ class Project:
         self._ran: set[str] = set()
         self._stamps: dict[Path, tuple[int, int]] = {}
         self.written = set(bundle.used.written)
+        # Those that it has opened to read and write, which are its input until they change.
+        self._updatable: set[Path] = set()
         # What `take_news` has yet to report; None stands for a file that is too large to hold.
         self._new_code: dict[Path, bytes] = {}
         self._new_data: dict[Path, bytes | None] = {}
@@ -182,6 +187,15 @@ class Project:
         if self._is_own(original := self._original_of(absolute(path))):
             self.written.add(original)
 
+    def will_update(self, path: str) -> None:
+        self.will_read(path)
+        if (file := absolute(path)) in self._stamps:
+            self._updatable.add(file)
+
+    def _note_if_updated(self, file: Path) -> None:
+        if file in self._updatable and stamp_of(file) != self._stamps[file]:
+            self.written.add(self._original_of(file))
+
     def will_read(self, path: str) -> None:
         file = absolute(path)
         if file.parent.name == "__pycache__":
@@ -190,6 +204,7 @@ class Project:
         stamp = stamp_of(file)
         if stamp and stamp == self._stamps.get(file):
             return
+        self._note_if_updated(file)
         original = self._original_of(file)
         if original in self.written or not self._is_own(original):
             return
@@ -245,10 +260,14 @@ class Project:
         """Return what the code has used since the last call; call this off the clock."""
         if self._error:
             raise self._error
+        for file in self._updatable:
+            self._note_if_updated(file)
         code, self._new_code = self._new_code, {}
         read, self._new_data = self._new_data, {}
         unknown = (code.keys() | read.keys()) - self._files.keys()
         private = self.private_among(unknown) | self.bundle.used.private & {*code, *read}
+        if self._data_dir:
+            private |= {path for path in read if path.is_relative_to(self._data_dir)}
         data, hashed = {}, {}
         for path, content in read.items():
             if content is None and (sha := sha256_on_disk(path)):

@@ -164,8 +164,8 @@ class CodeCopy:
             if not is_held and sha256_on_disk(path) != file.sha256:
                 raise UsageError(
                     f"{path} has changed or is gone, and {self.store.location} has no copy of it, "
-                    "since it is hidden, ignored by git or too large. Restore it, or start again "
-                    "with --overwrite."
+                    "since it is hidden, ignored by git, in --data-dir or too large. Restore it, "
+                    "or start again with --overwrite."
                 )
             if file.kind == "code":
                 kinds["code"][path] = files[path] if is_held else path.read_bytes()

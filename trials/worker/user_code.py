@@ -145,5 +145,8 @@ def _projects(plan: Plan, context: WorkerContext) -> dict[Role, Project]:
             f"{working_folder.LIMIT_FILES:,} files, so the copy on {context.node} lacks some. "
             "List what the code does not need in .gitignore or .rayignore."
         )
-    foreign = [scratch, cache_home(), Path(plan.config.data_dir), Path(plan.config.out)]
-    return {role: Project(one, copy_in, context.warn, foreign) for role, one in bundles.items()}
+    foreign = [scratch, cache_home(), Path(plan.config.out)]
+    return {
+        role: Project(bundle, copy_in, context.warn, foreign, Path(plan.config.data_dir))
+        for role, bundle in bundles.items()
+    }
