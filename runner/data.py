@@ -64,6 +64,11 @@ class Source(abc.ABC):
     # Whether making a batch is worth handing to loader workers.
     costly: bool = False
 
+    @property
+    def content_digest(self) -> str:
+        """What two trials' data must share for them to be compared."""
+        return self.fingerprint
+
     @abc.abstractmethod
     def examples(self, split: Split) -> int:
         """Return the size of the split; one of size 0 is not evaluated."""

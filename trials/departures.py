@@ -1,5 +1,6 @@
 """The ways in which a trial was not an official one, each as "kind: text"."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 from algoray.runner.facts import OFFICIAL_GPUS, budget_s
@@ -66,7 +67,11 @@ def with_workload_code(plan: Plan, found: list[str]) -> list[str]:
     kind = "workload: your own"
     if plan.origin is None or any(text.startswith(kind) for text in found):
         return found
-    return [*found, f"{kind}, with the code {plan.origin.sha256[:12]}"]
+    sha256 = plan.origin.sha256
+    if bundle := plan.origin.bundle:
+        # What a resume accepts, such as a new comment, does not set trials apart either.
+        sha256 = hashlib.sha256(ascii(sorted(bundle.digests().items())).encode()).hexdigest()
+    return [*found, f"{kind}, with the code {sha256[:12]}"]
 
 
 def of_hardware(plan: Plan, hardware: Hardware, names: Sequence[str], nodes: int) -> Iterator[str]:

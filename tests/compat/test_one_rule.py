@@ -241,3 +241,53 @@ def test_two_workloads_keep_their_modules_apart_and_an_export_has_all_that_was_u
     exported = {path.name for path in Path("entry/submissions").rglob("*.json")}
     assert exported == {"narrow.json", "wide.json"}
     assert "4 * width" in Path("entry/workloads/wide/model.py").read_text()
+
+
+@pytest.mark.parametrize("pattern", ["private/", "private/*", "private/key.txt"])
+def test_an_ignored_folder_is_private_though_it_is_a_repository(pattern, root):
+    files = {"private/key.txt": SECRET, "open/a.txt": "", "own.key": SECRET, "mine.py": ""}
+    write(root, {**files, ".gitignore": f"{pattern}\n*.key"})
+    # A repository of dotfiles ignores all the projects below it.
+    write(root.parent, {".gitignore": "*"})
+    for folder in ("..", ".", "private", "open"):
+        subprocess.run(["git", "init", "-q", folder], check=True)
+    found = Project(gather(root / "mine.py")).private_among([root / name for name in files])
+    assert found == {root / "private/key.txt", root / "own.key"}
+
+
+def test_the_data_is_not_stored_when_the_project_is_the_data_dir(root):
+    path = Path(workload(root, "blobs"))
+    write(root, {"patients.csv": SECRET})
+    reads = "def data(folder):\n    (folder / 'patients.csv').read_text()"
+    path.write_text(path.read_text().replace("def data(_):", reads))
+    result = run(str(path), submission="adamw", data_dir=".")
+    assert stored(result, "workload") == {"blobs/workload.py", "blobs/model.py"}
+    assert not leaks("results")
+    assert root / "patients.csv" not in gather(path).without_unused_secrets(root).files
+
+
+def test_a_file_opened_for_update_is_input_unless_the_code_changes_it(root):
+    write(root, {"rate.txt": "0.1", "count.txt": ""})
+    mine("""
+    with open("rate.txt", "r+") as file:
+        RATE = file.read()
+    @before("update_params")
+    def _(**_):
+        with open("count.txt", "r+") as file:
+            file.read(), file.write("x")
+    """)
+    run(max_steps=2)
+    run(resume=True)
+    assert (root / "count.txt").read_text() == "xxx"
+    write(root, {"rate.txt": "0.5"})
+    with pytest.raises(UsageError, match=r"has changed \(rate.txt\)"):
+        run(resume=True, max_steps=4)
+
+
+def test_a_comment_in_a_workload_leaves_its_conditions_alone(root):
+    path = Path(workload(root, "blobs"))
+    tasks = []
+    for name, added in {"first": "", "comment": "# Tuned.\n", "edit": "WIDTH = 5\n"}.items():
+        path.write_text(path.read_text() + added)
+        tasks.append(run(str(path), submission="adamw", name=name, max_steps=1).conditions.task)
+    assert tasks[0] == tasks[1] != tasks[2]

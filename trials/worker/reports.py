@@ -70,18 +70,20 @@ def conditions_of(
 ) -> Conditions:
     """Return the trial's conditions, before this attempt's first step; every rank must call it."""
 
-    def recorded_weights() -> str | None:
+    def read_recorded() -> Conditions | None:
         record = folder.record()
-        return record.conditions.first_weights if record and record.conditions else None
+        return record.conditions if record else None
 
     first_weights, progress = None, training.progress
+    recorded = context.peers.broadcast(read_recorded) if progress.step else None
     if plan.config.init_from and progress.step:
-        first_weights = context.peers.broadcast(recorded_weights)
+        first_weights = recorded.first_weights if recorded else None
     elif plan.config.init_from:
         first_weights = outcome.weights_digest(components.trainer.weights(training.runner.state))
-    return outcome.conditions_under(
-        plan, progress.departures, hardware, source.fingerprint, first_weights
-    )
+    data = source.content_digest
+    if plan.origin and recorded:
+        data = recorded.task.data_digest or data  # A trial stays among those that it began with.
+    return outcome.conditions_under(plan, progress.departures, hardware, data, first_weights)
 
 
 def report_of(context: WorkerContext, components: WorkerComponents) -> WorkerReport:

@@ -18,6 +18,12 @@ from algoray.workloads.custom.loading import Origin, users_code
 class CustomSource(ArraySource):
     # Under cross-entropy, the outputs that the targets need.
     classes = 0
+    # The fingerprint, which checkpoints hold, covers the workload's file too, comments and all.
+    arrays_digest = ""
+
+    @property
+    def content_digest(self) -> str:
+        return self.arrays_digest
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,11 @@ class CustomData:
             if split in given
         }
         digest = hashlib.sha256(self.origin.file_sha256.encode())
+        of_arrays = hashlib.sha256()
         for arrays in splits.values():
             for array in arrays.values():
                 digest.update(array.data)
+                of_arrays.update(array.data)
             if definition.loss == "cross_entropy":
                 _require_classes(definition.name, arrays["targets"])
                 # A narrow type would wrap where a framework counts the classes in it.
@@ -55,6 +63,7 @@ class CustomData:
         if definition.loss == "cross_entropy":
             source.classes = 1 + max(int(arrays["targets"].max()) for arrays in splits.values())
         source.fingerprint = digest.hexdigest()[:16]
+        source.arrays_digest = of_arrays.hexdigest()[:16]
         return source
 
     def synthetic(self) -> Source:
