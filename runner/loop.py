@@ -58,10 +58,20 @@ class Schedule:
             return (evaluations[-1]["global_step"] // every + 1) * every, math.inf
         return math.inf, evaluations[-1]["score"] + self.eval_period_s
 
+    def is_eval_due(self, progress: Progress) -> bool:
+        eval_step, eval_s = self.next_eval(progress.evaluations)
+        return progress.step >= eval_step or progress.submission_s >= eval_s
+
+    def owes_last_eval(self, progress: Progress) -> bool:
+        """Say whether the progress was saved at the step limit, ahead of the evaluation there."""
+        at_limit = progress.ending == "max_steps" and progress.step == self.max_steps
+        evaluated = any(row["global_step"] == progress.step for row in progress.evaluations[-1:])
+        return at_limit and self.eval_splits != "none" and not evaluated
+
     def is_over(self, progress: Progress) -> bool:
-        """Say whether a trial that is resumed from this progress takes no further step."""
+        """Say whether a trial that is resumed from this progress has nothing left to do."""
         if progress.ending == "max_steps":
-            return progress.step == self.max_steps
+            return progress.step == self.max_steps and not self.owes_last_eval(progress)
         return progress.ending not in (None, "pruned", "gave_up")
 
 
@@ -91,8 +101,7 @@ def decide_halt(
         return Halt(control.stop)
     if progress.submission_s > control.bound_s:
         return Halt("pruned")
-    eval_step, eval_s = schedule.next_eval(progress.evaluations)
-    if progress.step >= eval_step or progress.submission_s >= eval_s:
+    if schedule.is_eval_due(progress):
         return Halt(evaluate=True, save=control.suspend or checkpoint_due)
     # Without either, the halt came a moment early.
     return Halt(save=control.suspend or checkpoint_due)
@@ -137,6 +146,9 @@ class Loop:
             # Its sweep wants it after all, with the evaluation that pruning may have spared it.
             self._show_train_state()
             self._halt(None)
+        elif self.schedule.owes_last_eval(progress):
+            self._show_train_state()
+            self._evaluate_after_saving()
         while progress.ending is None:
             self._show_train_state()
             cold = progress.step < self._warm_from
@@ -183,6 +195,13 @@ class Loop:
         control = functools.reduce(operator.or_, self.peers.gather(self.control()))
         checkpoint_due = self.peers.broadcast(self._wants_checkpoint)
         halt = decide_halt(schedule, progress, control, complete, checkpoint_due)
+        if halt.evaluate and complete == "max_steps" and not schedule.is_eval_due(progress):
+            # A longer trial has no evaluation here, so one that is given more steps must go on
+            # without it, and without what `prepare_for_eval` does for it.
+            progress.ending = complete
+            self.save()
+            self._evaluate_after_saving()
+            return
         progress.ending = self._evaluate_in_time(complete) if halt.evaluate else halt.ending
         if halt.save or progress.ending or (halt.evaluate and self._saves_evaluation()):
             with self._checkpoints.saving():
@@ -191,6 +210,13 @@ class Loop:
             self.sync()
         if progress.ending is None and control.suspend:
             raise SuspendedError(f"Stopped at step {progress.step}.")
+
+    def _evaluate_after_saving(self) -> None:
+        self.progress.ending = self._evaluate_in_time("max_steps")
+        if self.progress.ending == "max_steps":
+            self.sync()
+        else:
+            self.save()  # No further steps can take this ending back.
 
     def _saves_evaluation(self) -> bool:
         evaluations = self.progress.evaluations

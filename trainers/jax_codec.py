@@ -76,6 +76,9 @@ class JaxCodec:
     def note_fresh(self, state: State) -> None:
         pass
 
+    def kept_on_model(self, state: State) -> Mapping[str, Any]:
+        return {}
+
     def unsaved(self, state: State) -> list[str]:
         return []
 

@@ -1,6 +1,7 @@
 """PyTorch tensors in a checkpoint: split ones go to `torch.distributed.checkpoint`."""
 
 import json
+import operator
 import tempfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from algoray.runner.checkpoint.sharing import Span
 from algoray.runner.checkpoint.snapshot import Op, Writer
@@ -70,9 +72,7 @@ class TorchCodec:
         return shared, (list(model.buffers()), generators, torch_attributes.modes(state.params))
 
     def fixtures(self, state: State) -> Mapping[str, Any]:
-        model = torch_sharding.bare(state.params)
-        named = {f"module:{name}": module for name, module in model.named_modules()}
-        named = {name: module for name, module in named.items() if name in self._attributes.modules}
+        named = self._attributes.fixtures()
         inner = state.params._modules.get("_orig_mod", state.params)
         wrappers = {"wrapper": inner, "container": state.params}
         return {**named, **wrappers, "group": dist.group.WORLD, "mesh": torch_mesh.mesh()}
@@ -115,8 +115,11 @@ class TorchCodec:
     def note_fresh(self, state: State) -> None:
         self._attributes.note_fresh(state.params)
 
+    def kept_on_model(self, state: State) -> Mapping[str, Any]:
+        return self._attributes.built_with()
+
     def unsaved(self, state: State) -> list[str]:
-        return self._attributes.late_hooks(state.params)
+        return self._attributes.lost(state.params)
 
     def emptied(self, fresh: State) -> State:
         return State(None, fresh.params, None)
@@ -138,6 +141,11 @@ class TorchCodec:
                 return Op("memory_view"), (shared.base, shared.offset, value.nbytes())
             digest = writer.blob(lambda: _as_bytes(value).cpu().numpy())
             return Op("memory"), (writer.home(value), digest, value.device.type != "cpu")
+        # A handle's own pickle leads to a copy of its table, and so would remove nothing. The
+        # survey takes that one all the same, since stored checkpoints count on its numbering.
+        is_handle = isinstance(value, RemovableHandle) and not writer.surveying
+        if is_handle and (handle := self._attributes.handle_like(value)):
+            return operator.getitem, ((handle,), 0)
         if not isinstance(value, torch.Tensor):
             return None
         if torch_sharding.is_split(value):

@@ -163,6 +163,8 @@ class Checkpoints:
     fence: Callable[[], None] = lambda: None
     # Whether a checkpoint is sent and committed beside the training. All ranks must be on one node.
     background: bool = False
+    # Whether the newest checkpoint holds weights that an evaluation would see.
+    last_is_prepared: bool = True
     # The checksums of the pages of older evaluations, each of which is written once.
     _pages: list[int] = field(default_factory=list)
     _pending: Future[None] | None = None
@@ -190,6 +192,7 @@ class Checkpoints:
         self, name: str, state: State, progress: Progress, then: Callable[[], None], prepared: bool
     ) -> None:
         self.wait()
+        self.last_is_prepared = prepared
         store, peers = self.store, self.peers
         with self._writing(name):
             peers.broadcast(lambda: self._make_empty(name))

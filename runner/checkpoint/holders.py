@@ -38,6 +38,9 @@ class Holder:
         """Return what is compared in the place of the entries."""
         return self.entries(value)
 
+    def can_put(self, value: Any, key: Any) -> bool:
+        return True
+
     def put(self, value: Any, key: Any, entry: Any) -> None:
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from algoray.runner.checkpoint import holders
+from algoray.runner.checkpoint import caches, holders
 from algoray.runner.checkpoint.holders import PLAIN, Holder
 from algoray.runner.checkpoint.snapshot import (
     Codec,
@@ -121,6 +121,12 @@ class OwnState:
             self.late_modules.append(module.__name__)
             self._survey([_root_of(module)])
 
+    def add_models(self, attributes: Mapping[str, Any]) -> None:
+        """Watch the model's attributes too; last, so that all else keeps its name."""
+        self._survey(
+            (f"model:{way}", f"model.{_literal(way)}{{}}", v) for way, v in attributes.items()
+        )
+
     def _survey(self, roots: Iterable[tuple[str, str, Any]], first: _Node | None = None) -> None:
         """Name all that the roots lead to, each by the shortest way."""
         waiting = deque((name, label, "", value) for name, label, value in roots)
@@ -164,6 +170,8 @@ class OwnState:
             return holders.Attributes() if self._is_own_module(value) else None
         if issubclass(kind, type):
             return holders.ClassAttributes() if is_own(value.__module__) else None
+        if kind is caches.WRAPPER and _wraps_own_code(value):
+            return caches.Cache()
         if kind is types.CellType:
             return holders.Cell()
         if issubclass(kind, dict):
@@ -263,8 +271,11 @@ class OwnState:
             else:
                 entries, kept = node.holder.entries(node.value), {}
                 for key in changed:
-                    if can_store((key, entries[key])):
+                    if node.holder.can_put(node.value, key) and can_store((key, entries[key])):
                         kept[key] = entries[key]
+                    elif isinstance(node.holder, caches.Cache) and isinstance(key, tuple):
+                        if node.holder.is_state(key, entries[key]):
+                            found.lost.append(f"the cached result of {_shown(node.label, '')}")
                     elif not _is_tool(entries[key]):
                         found.lost.append(_shown(node.label, _step_to(node.holder, key)))
                 order = list(now) if reordered else None

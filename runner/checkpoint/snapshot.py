@@ -89,6 +89,9 @@ class Codec(Protocol):
     def note_fresh(self, state: Any) -> None:
         """Take note of the state that `init_optimizer_state` has just returned."""
 
+    def kept_on_model(self, state: Any) -> Mapping[str, Any]:
+        """Return the attributes that the model was built with, which may change in place."""
+
     def unsaved(self, state: Any) -> list[str]:
         """Name what the state has gained since then that no checkpoint can hold."""
 

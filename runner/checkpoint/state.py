@@ -49,9 +49,12 @@ class StateFiles:
         named = (*fixtures.values(), *surveyor.homes(fresh).values())
         workload = fixtures["workload"]
         self._own = OwnState(packages, self._origin, codec(), named, workload, built_with)
+        self._own.add_models(surveyor.kept_on_model(fresh))
 
     def write(self, checkpoint: Path, state: State) -> dict[str, Any]:
         """Write this rank's arrays, and return what the checkpoint's contents must say of all."""
+        # First, since a writer keeps alive all that it can name.
+        unsaved = self._codec().unsaved(state)
         found = self._own.changes(partial(self._can_store, state))
         with closing(BlobWriter(checkpoint, self._peers)) as blobs:
             codec, writer, parts = self._pickled(state, found, blobs.add, Sharing())
@@ -69,7 +72,7 @@ class StateFiles:
             "used": sorted(writer.used),
             "refilled": sorted(writer.refilled),
             "late_modules": list(self._own.late_modules),
-            "unsaved": [*found.lost, *codec.unsaved(state)],
+            "unsaved": [*found.lost, *unsaved],
         }
         ranks = self._peers.gather(mine)
         for name in (name for rank in ranks for name in rank["unsaved"]):

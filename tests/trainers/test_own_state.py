@@ -9,8 +9,9 @@ import pytest
 
 import algoray
 from algoray.runner.errors import UsageError
+from algoray.workloads.custom import loading
 from tests.launch import Transcript, interrupted, steps, train
-from tests.submitting import KILL, fault, notes, submission, write
+from tests.submitting import KILL, fault, notes, rows, submission, write
 
 # Each defines `step(state, model)`, which returns what a resume must repeat, and perhaps `init`.
 PREAMBLE = """
@@ -204,6 +205,46 @@ KEPT = {
                     state["late"][weight.data_ptr()] = state["late"].get(weight.data_ptr(), 0) + 1
             return [[*table.values()] for table in (BY_ID, state["late"], state["holder"].first)]
         """,
+    "caches": """
+        @functools.cache
+        def generator(seed): return np.random.default_rng(seed)
+        @functools.cache
+        def total(): return torch.zeros(())
+        @functools.lru_cache
+        def early(): return random.Random(0)
+        @functools.lru_cache(2)
+        def pure(n): return {"table": torch.arange(n), "lock": __import__("threading").Lock()}
+        @functools.cache
+        def by_keyword(n): return np.arange(n)
+        early()
+        def step(state, model):
+            drawn = generator(0).random(), generator(1).random(), early().random()
+            return drawn, total().add_(1), pure(3)["table"], by_keyword(n=2)
+        """,
+    "hooks that are removed": """
+        def init(model):
+            first, second = model.net.layer1, model.net.layer2
+            return {"n": 0, "handles": {
+                1: first.register_forward_hook(lambda module, inputs, outputs: 2 * outputs),
+                3: second.weight.register_hook(torch.neg),
+                5: second.register_forward_hook(lambda module, inputs, outputs: outputs + 1),
+            }}
+        def step(state, model):
+            state["n"] += 1
+            if handle := state["handles"].get(state["n"]):
+                handle.remove()
+            total = model.net(torch.ones(1, model.net.layer1.in_features)).sum()
+            return total.item(), torch.autograd.grad(total, model.net.layer2.weight)[0].sum()
+        """,
+    "submodules that are replaced": """
+        def step(state, model):
+            state["n"], net = state.get("n", 0) + 1, model.net
+            if state["n"] == 1:
+                net.activation = torch.nn.Sequential(net.activation, torch.nn.Tanh())
+            if state["n"] == 3:
+                net.layer1 = torch.nn.Linear(net.layer1.in_features, net.layer1.out_features, False)
+            return net(torch.ones(1, net.layer1.in_features)).sum().item()
+        """,
     "tools that are made again": """
         import threading
         LOG, COMPILED, UNUSED, LOCK = None, {}, (n for n in range(9)), None
@@ -317,6 +358,69 @@ def test_a_constant_is_not_stored_and_so_may_differ_at_a_resume(tmp_path, monkey
     assert notes(path)[-1] == "('second', 6)"
 
 
+STATEFUL_MODEL = """
+import algoray, numpy as np, torch
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.mean, self._draws = torch.zeros(4), torch.Generator().manual_seed(0)
+        self.seen, self.scale = [], np.ones(1)
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean.lerp_(inputs.mean(0), 0.5), self.seen.append(1)
+            self.scale = 0.9 * self.scale
+            inputs = inputs * torch.rand(4, generator=self._draws) * len(self.seen)
+        return super().forward(inputs - self.mean) * self.scale.item()
+
+def data(_):
+    inputs = np.random.default_rng(0).normal(size=(64, 4))
+    return dict.fromkeys(["train", "validation"], (inputs, (inputs[:, 0] > 0) * 1))
+
+WORKLOAD = algoray.CustomWorkload(
+    name="stateful", data=data, torch_model=Model, target=1e-9,
+    budget_s=300, eval_period_s=100, step_hint=30, batch_size=16,
+)
+"""
+
+
+def test_a_models_own_attributes_are_restored(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_known", {})
+    path = write(tmp_path, {"stateful.py": STATEFUL_MODEL}) / "stateful.py"
+
+    def digest(out, max_steps):
+        options = {"in_process": True, "quiet": True, "seed": 0, "resume": True, "out": out}
+        return algoray.run(str(path), "pytorch", max_steps=max_steps, **options).weights_digest
+
+    in_parts = [digest(tmp_path / "parts", max_steps) for max_steps in (2, 4, 6)]
+    assert in_parts[-1] == digest(tmp_path / "whole", 6)
+
+
+def test_a_trial_that_is_given_more_steps_forgets_the_evaluation_at_its_stop(tmp_path):
+    added = """
+    PREPARED = 0
+    def prepare_for_eval(optimizer_state, current_param_container, model_state, **_):
+        global PREPARED
+        PREPARED += 1
+        return optimizer_state, current_param_container, model_state
+
+    @before("update_params")
+    def _(eval_results, **_):
+        note([PREPARED, [step for step, _ in eval_results]])
+    """
+    path = submission(tmp_path, "idle", added)
+    stopped = run(path, eval_every_steps=4, max_steps=3)
+    assert [row["global_step"] for row in rows(stopped)] == [1, 3]
+    assert Path(stopped.folder, "checkpoint_3/prepared").is_dir()
+    interrupted(stopped, after_step=3)
+    again = run(path, eval_every_steps=4, max_steps=3, resume=True)
+    assert [row["global_step"] for row in rows(again)] == [1, 3]
+    longer = run(path, eval_every_steps=4, resume=True)
+    assert notes(path) == [[0, []], *[[1, [1]]] * 3, *[[2, [1, 4]]] * 2]
+    assert [row["global_step"] for row in rows(longer)] == [1, 4, 6]
+
+
 LOST = {
     "the position of RATES in mine.py": """
         RATES = (1 / n for n in itertools.count(1))
@@ -329,6 +433,22 @@ LOST = {
     r"step\.rates in mine.py": """
         def step(state, model):
             return next(vars(step).setdefault("rates", (1 / n for n in itertools.count(1))))
+        """,
+    "the cached result of generator in mine.py": """
+        @functools.lru_cache
+        def generator(): return np.random.default_rng(0)
+        def step(state, model): return generator().random()
+        """,
+    "the cached result of total in mine.py": """
+        @functools.lru_cache
+        def total(): return torch.zeros(())
+        def step(state, model): return total().add_(1)
+        """,
+    "the move of model.net.layer1": """
+        def step(state, model): model.net.layer1 = torch.nn.Sequential(model.net.layer1)
+        """,
+    "the removal of model.net.layer1.bias": """
+        def step(state, model): model.net.layer1.bias = None
         """,
     "the hook": """
         def step(state, model): model.register_forward_hook(lambda *_: None)

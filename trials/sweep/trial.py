@@ -1,6 +1,7 @@
 """One trial of a sweep: what the scheduler knows of it, and running it wherever it is put."""
 
 import json
+import math
 import secrets
 import warnings
 from collections.abc import Callable, Sequence
@@ -78,8 +79,13 @@ class SweepTrial:
         with TrialFolder.opened(self.plan.folder) as folder:
             if whole(rows := folder.evaluations()):
                 return rows
-            if whole(saved := folder.progress().evaluations):
-                return saved
+            progress = folder.progress()
+            if whole(progress.evaluations):
+                return progress.evaluations
+            if self.result and progress.step == last:
+                # A checkpoint at the step limit may precede the evaluation there.
+                row = {k: math.nan if v is None else v for k, v in self.result.metrics.items()}
+                return [*progress.evaluations, row]
         warnings.warn(
             f"{self.plan.folder} has lost evaluations, so the sweep may rank it too low. Restore "
             f"its {EVALUATIONS}, or delete the folder to run it again.",

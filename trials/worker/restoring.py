@@ -49,8 +49,9 @@ class Training:
         The state itself stays as it is there, so that a trial that is given more steps is exact.
         """
         ran_its_course = self.progress.ending in ("budget", "max_steps", "submission")
-        if self.checkpoints and ran_its_course and not self.runner.is_prepared:
-            self.runner.prepare_for_eval(self.progress.step)
+        if self.checkpoints and ran_its_course and not self.checkpoints.last_is_prepared:
+            if not self.runner.is_prepared:
+                self.runner.prepare_for_eval(self.progress.step)
             self.checkpoints.add_prepared(self.runner.state, self.progress)
 
 
@@ -113,6 +114,7 @@ def restore(
     )
     if chosen.name:
         runner.adopt(checkpoints.restore(chosen.name, runner.release_state), chosen.prepared)
+        checkpoints.last_is_prepared = runner.is_prepared
     if migration and migrates:
         stored, params, model_state = runner.state
         fresh = migration.init_as_begun(workload, params, model_state, point, keys.optimizer_init)
