@@ -79,7 +79,7 @@ slowed(checkpoints.Checkpoints, "save", 0.7)
 def test_known_delays_land_on_the_right_clocks_which_add_up(framework, workers, tmp_path):
     path = submission(tmp_path, "idle", DELAYS)
     result = train(
-        "digits", framework, tmp_path, workers, submission=path, eval_period=99, **steps(4)
+        "digits", framework, tmp_path, workers, submission=path, eval_every_steps=4, **steps(4)
     )
     wall_s = (Path(result.folder) / "checkpoint_4/manifest.json").stat().st_mtime - notes(path)[0]
     assert result.submission_time_s >= 4 * 0.3 + 2 * 0.25
