@@ -16,6 +16,7 @@ from algoray.cluster.tuning import beside_the_driver
 from algoray.runner.control import Control
 from algoray.runner.options.config import QUEUE_S
 from algoray.runner.options.hyperparameters import check_point
+from algoray.trials import varied
 from algoray.trials.driver.layout import lay_out
 from algoray.trials.driver.planning import make_plan
 from algoray.trials.messages import WorkerStatus
@@ -52,7 +53,8 @@ def make_trainable(template: Plan, requirements: Sequence[str]) -> Callable[[dic
             "trial": zlib.crc32(tune.get_context().get_trial_id().encode()) + 1,
             "resume": not config.overwrite,
         }
-        plan = make_plan(template.changed(**own).config, template.submission, local=False)
+        options = varied.with_conditions(template.changed(**own).config)
+        plan = make_plan(options, template.submission, local=False)
         if "seed" in template.inherits:
             plan = plan.changed(seed=secrets.randbits(31))
         departures = ("search: a Tuner of the user's",)

@@ -20,12 +20,7 @@ FILES = [
 BLOCKING = """
 import importlib, sys
 
-class Blocker:
-    def find_spec(self, name, *_):
-        if name.partition(".")[0] in {blocked!r}:
-            raise ModuleNotFoundError(name + " is blocked", name=name)
-
-sys.meta_path.insert(0, Blocker())
+sys.modules.update(dict.fromkeys({blocked!r}))  # As if they were not installed.
 for name in {modules!r}:
     importlib.import_module(name)
 """

@@ -118,7 +118,7 @@ def _plan(
         "wandb": flags["use_wandb"],
         "profile": flags["profile"] or flags["capture_jax_trace"],
     }
-    plan = plan_trial(build_config(RunConfig, values | ours).changed(hparams=point))
+    plan = plan_trial(build_config(RunConfig, values | ours).changed(hparams=point), varies=False)
     plan = dataclasses.replace(plan, key_ruleset=plan.config.ruleset)
     with TrialFolder.opened(trial) as folder:
         if resume and (record := folder.record()):

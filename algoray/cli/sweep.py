@@ -100,7 +100,7 @@ def _print_plan(found: "SweepResult") -> None:
     _print_data(found.data)
     print(
         f"\nThe whole sweep has {len(found.plan)} trials, each on {_gpus(found.gpus_per_trial)}. "
-        "Evaluation comes on top of these hours.\n"
+        "Starting and evaluating come on top of these hours, and count against a limit.\n"
         f"Worst case, with every budget spent: {found.worst_case_gpu_hours:,.1f} GPU hours.\n"
         f"Expected, for a submission like the published ones: "
         f"{found.expected_gpu_hours:,.1f} GPU hours, "
@@ -134,7 +134,7 @@ def _print_forecast(found: "SweepResult", forecast: "Rehearsal") -> None:
             ),
         )
     else:
-        print("No trial is likely to end within them.")
+        print(f"No trial is {'likely to end within them' if found.left_out else 'left to run'}.")
     if forecast.score_widths and forecast.place_widths:
         (score_now, score), (places_now, places) = forecast.score_widths, forecast.place_widths
         print(

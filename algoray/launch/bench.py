@@ -14,7 +14,6 @@ from algoray.runner.records.calibration import Calibration
 from algoray.runner.system import storage
 from algoray.runner.system.children import call_in_child
 from algoray.runner.system.files import require_writable
-from algoray.trials import varied
 from algoray.trials.bench import steps
 from algoray.trials.driver.layout import lay_out
 from algoray.trials.driver.monitor import View
@@ -47,7 +46,7 @@ def plan_timings(workloads: Sequence[str], options: Mapping[str, Any], *, both: 
         for workload in distinct_names(workloads)
         for name in wanted or [default_framework()]
     )
-    return [plan_trial(varied.with_conditions(config)) for config in configs]
+    return [plan_trial(config) for config in configs]
 
 
 def time_plans(plans: Sequence[Plan], length: Length, view: View) -> Iterator[dict[str, Any]]:

@@ -73,13 +73,17 @@ def check_here(plan: Plan) -> None:
             open_source(plan.facts, plan.config.changed(local_cache=None))
 
 
-def plan_trial(config: RunConfig) -> Plan:
+def plan_trial(config: RunConfig, *, varies: bool = True) -> Plan:
+    """Without `varies`, a point's `batch_size` and model sizes are plain hyperparameters."""
     submission, local = find_submission(config), trains_here(config)
-    return make_plan(resolve_options(config, submission, local=local), submission, local=local)
+    resolved = resolve_options(config, submission, local=local)
+    return make_plan(
+        varied.with_conditions(resolved) if varies else resolved, submission, local=local
+    )
 
 
 def run_config(config: RunConfig, *, quiet: bool = False) -> Result:
-    plan = plan_trial(varied.with_conditions(config))
+    plan = plan_trial(config)
     if config.trial != "next":
         return run_plan(plan, quiet=quiet)
     if plan.config.resume or plan.config.overwrite:

@@ -134,6 +134,8 @@ def _of_standing(workload: str, result: WorkloadTime, by: Measure) -> Iterator[M
     for ending, count in Counter(t.ended_by for t in trials if t.stopped_early).items():
         how = "given up" if ending == "gave_up" else "stopped by a scheduler"
         reason = f"{counted(count, 'trial')} {how} for lagging behind might have reached the target"
+        if ending == "gave_up":
+            reason += "; --resume without --give-up runs them on"
         yield Mark("may be too low", reason, workload)
     if any(trial.status == "pruned" and not trial.stopped_early for trial in trials):
         reason = "trials that could not change the time by the written rules were stopped"

@@ -60,6 +60,10 @@ class Outlook:
     def settled(self) -> dict[str, float]:
         return {name: least for name, (least, most) in self.ranges.items() if least == most}
 
+    @property
+    def is_partial(self) -> bool:
+        return len(self.settled) < len(self.ranges)
+
     def as_dict(self) -> dict[str, Any]:
         def finite(value: float) -> float | None:
             return value if value < math.inf else None

@@ -93,18 +93,16 @@ class Scoreboard:
     shared_departures: list[str]
     warnings: list[str]
     notes: list[str]
-    # Against the leaderboard: what the trials that have yet to run may change.
-    ahead: Outlooks | None = None
-
-    @functools.cached_property
-    def outlooks(self) -> dict[str, Outlook]:
-        """Return what each submission from the folder may claim, until all of them are whole."""
-        return self.ahead.of_all() if self.ahead else {}
+    # Against the leaderboard: what the trials that have yet to run may change, and what each
+    # submission from the folder may claim until all of them are whole.
+    ahead: Outlooks | None
+    outlooks: dict[str, Outlook]
+    # The submissions whose rank in each measure those trials may change.
+    open_ranks: dict[Measure, set[str]]
 
     def is_partial(self, row: Entrant) -> bool:
-        """Say whether workloads that are still open keep a submission from having a rank."""
-        outlook = self.outlooks.get(row.name)
-        return outlook is not None and len(outlook.settled) < len(outlook.ranges)
+        """Say whether workloads that are still open keep a submission from having a score."""
+        return row.name in self.outlooks and self.outlooks[row.name].is_partial
 
     @property
     def scores(self) -> dict[str, float]:
@@ -282,6 +280,14 @@ def score_folder(root: Path | str | None, **given: Any) -> Scoreboard:
     faster = speedups(group, times, reference, by) if reference else {}
     ranks = {by: profiles.ranks(scores)}
     peers = ties.by_score(group, times, method)
+    ahead = Outlooks(group, times, method, by, studies) if options.against else None
+    outlooks = ahead.of_all() if ahead else {}
+    # What they have yet to run would count as missed.
+    partial = {name for name, outlook in outlooks.items() if outlook.is_partial}
+    intervals |= dict.fromkeys(partial)
+    peers = {n: [p for p in own if not {n, p} & partial] for n, own in peers.items()}
+    unplaced = {name for name, outlook in outlooks.items() if len(set(outlook.possible.place)) > 1}
+    open_ranks = {by: partial | unplaced}
     marks = marks_of(group, times, method, by, studies)
     shared_departures, departures = caveats.departures_of(group, times)
     for name, own in departures.items():
@@ -321,7 +327,9 @@ def score_folder(root: Path | str | None, **given: Any) -> Scoreboard:
     if by == "seconds":
         notes += clocks.about_clocks(group)
     if options.against:
-        ranks = _other_ranks(group, options, by, unlike, notes) | ranks
+        for measure, other in _other_times(group, options, by, unlike, notes).items():
+            ranks[measure] = profiles.ranks(_rate(group, other, method)[1]) if other else {}
+            open_ranks[measure] = open_ranks[by] | _with_open_results(group, other)
         ranks = {m: ranks[m] for m in ("seconds", "steps", "examples") if m in ranks}
     if named and "examples" in ranks:
         notes.append(
@@ -346,7 +354,9 @@ def score_folder(root: Path | str | None, **given: Any) -> Scoreboard:
         shared_departures=shared_departures,
         warnings=list(map(printable, warnings)),
         notes=list(map(printable, notes)),
-        ahead=Outlooks(group, times, method, by, studies) if options.against else None,
+        ahead=ahead,
+        outlooks=outlooks,
+        open_ranks=open_ranks,
     )
 
 
@@ -398,11 +408,11 @@ def _choose_measure(group: Group, options: ScoreOptions) -> tuple[Measure, list[
     return options.by or "examples", unlike
 
 
-def _other_ranks(
+def _other_times(
     group: Group, options: ScoreOptions, by: Measure, unlike: list[str], notes: list[str]
-) -> dict[Measure, dict[str, int]]:
-    """Return the ranks by seconds and by examples, each among those whose figures allow it."""
-    ranks: dict[Measure, dict[str, int]] = {}
+) -> dict[Measure, Times]:
+    """Return the results in seconds and in examples, each of those whose figures allow it."""
+    found = {}
     measures: tuple[Measure, ...] = ("seconds", "examples")
     for measure in (measure for measure in measures if measure != by):
         times = group_times(group, options.method, options.studies, measure)
@@ -410,8 +420,16 @@ def _other_ranks(
             notes.append(caveats.about_left_out(left_out, measure))
         if measure == "seconds" and not options.allow_mixed:
             times = {name: got for name, got in times.items() if name not in unlike}
-        ranks[measure] = profiles.ranks(_rate(group, times, options.method)[1]) if times else {}
-    return ranks
+        found[measure] = times
+    return found
+
+
+def _with_open_results(group: Group, times: Times) -> set[str]:
+    """Return those with a result that is a bound; pruning settles only the seconds."""
+    scored = (
+        (name, got) for name, own in times.items() for w, got in own.items() if w in group.scored
+    )
+    return {name for name, got in scored if got.least is not None and not got.published}
 
 
 def _rate(

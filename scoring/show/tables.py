@@ -100,7 +100,8 @@ def spell_rank(board: Scoreboard, row: Entrant, ranks: Mapping[str, int]) -> str
     """Return a rank; what a partial run has yet to run would count against it as missed."""
     if not (row.ranked and row.name in ranks):
         return "none"
-    return "open" if board.is_partial(row) else str(ranks[row.name])
+    measure = next((name for name, own in board.ranks.items() if own is ranks), board.by)
+    return "open" if row.name in board.open_ranks[measure] else str(ranks[row.name])
 
 
 def spell_score(board: Scoreboard, row: Entrant) -> str:

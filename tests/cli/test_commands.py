@@ -57,11 +57,10 @@ def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_
 def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
     say("new mine --framework pytorch")
     assert "digits    ok" in say("check mine --workloads digits")
-    forgetful = fault("globals()['KEPT'] = 1", 0) + fault("KEPT", 2).replace(
-        'once("fault")', "True"
-    )
+    # No checkpoint holds another package's globals.
+    forgetful = fault("time.KEPT = 1", 0) + fault("time.KEPT", 2).replace('once("fault")', "True")
     submission(tmp_path, "pytorch", forgetful)
-    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*NameError"):
+    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*AttributeError"):
         say("check mine.py --workloads digits")
 
 

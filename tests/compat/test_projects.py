@@ -131,7 +131,7 @@ def test_a_fork_adds_modules_but_the_official_ones_are_ours(root):
         assert module.extra.spec is module.spec is algoray.spec
         assert isinstance(mnist, module.BaseMnistWorkload)
         assert not isinstance(vit, module.BaseMnistWorkload | module.MnistWorkload)
-    assert set(official_names_of_workloads()) == {f.name for f in all_facts()} - {"digits"}
+    assert set(official_names_of_workloads()) == {f.name for f in all_facts()} - {"chars", "digits"}
     for line in (
         "from algoperf import halton",
         "import algoperf.workloads.mnist.mnist_pytorch.models",

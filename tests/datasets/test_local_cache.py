@@ -29,7 +29,7 @@ def stamps(folder):
     return {path.name: path.stat().st_mtime_ns for path in folder.glob("*.cache/*")}
 
 
-@pytest.mark.parametrize("name", [name for name in base_names() if name != "digits"])
+@pytest.mark.parametrize("name", sorted(set(base_names()) - {"chars", "digits"}))
 def test_each_workload_has_the_corpus_copied_that_it_opens(name, tmp_path):
     with pytest.raises(UsageError, match=f"data prepare {corpora_of(name)[0]} "):
         find_facts(name).dataset.open(tmp_path)

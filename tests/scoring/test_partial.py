@@ -217,3 +217,12 @@ def test_a_share_of_the_hours_tells_the_place(name, share, most_error):
     found = json.loads(subprocess.check_output([*command, "--share", str(share)]))
     assert found["place_error"] <= most_error and found["coverage"] >= 0.8
     assert found["share_used"] <= share
+
+
+def test_what_has_yet_to_run_gives_no_interval_no_peer_and_no_rank_to_another(weekend):
+    for workload in VERSION.workloads:
+        ours(weekend, workload, [100, 100, 100], name="whole")
+    found = algoray.score(weekend, against="leaderboard")
+    assert found["intervals"]["mine"] is None and "mine" not in found["cannot_be_told_apart"]
+    row = next(line for line in found.table().splitlines() if "| whole" in line)
+    assert "open" in row

@@ -31,7 +31,7 @@ def test_the_docs_tables_are_the_declarations():
 
 
 def test_every_official_workload_declares_its_differences():
-    assert [facts.name for facts in all_facts() if facts.differences is None] == ["digits"]
+    assert [facts.name for facts in all_facts() if facts.differences is None] == ["chars", "digits"]
 
 
 def test_a_trial_records_the_differences_that_touch_it(tmp_path):

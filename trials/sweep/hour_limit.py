@@ -166,4 +166,5 @@ def _is_like_the_published(plan: Plan) -> bool:
         config.max_steps,
         config.init_from,
     )
-    return has_official_pace(config, plan.facts) and config.target is None and not any(changes)
+    is_on_their_clock = has_official_pace(config, plan.facts) and config.time_scale == "auto"
+    return is_on_their_clock and config.target is None and not any(changes)
