@@ -35,8 +35,7 @@ def with_conditions(config: RunConfig) -> RunConfig:
 
     Another batch size keeps the number of examples, so all that counts steps changes with it.
     """
-    if not (point := config.hparams):
-        return config  # Under --stored-code, the workload's file may be gone.
+    point = config.hparams or {}
     facts = find_facts(config.workload, config.size)
     given: dict[str, Any] = {name: point[name] for name in condition_names(facts) if name in point}
     for name, value in given.items():

@@ -54,13 +54,13 @@ def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_
 
 
 @pytest.mark.slow
-def test_check_finds_a_crash_that_only_a_resume_would_meet(say, tmp_path):
+def test_check_finds_a_fault_that_only_a_resume_would_meet(say, tmp_path):
     say("new mine --framework pytorch")
     assert "digits    ok" in say("check mine --workloads digits")
-    # No checkpoint holds another package's globals.
-    forgetful = fault("time.KEPT = 1", 0) + fault("time.KEPT", 2).replace('once("fault")', "True")
+    # No checkpoint can hold the position of a generator.
+    forgetful = "KEPT = (n for n in range(9))\n" + fault("next(KEPT)", 0)
     submission(tmp_path, "pytorch", forgetful)
-    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*AttributeError"):
+    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*KEPT"):
         say("check mine.py --workloads digits")
 
 

@@ -72,7 +72,7 @@ class Chooser:
 
 
 class InOrder:
-    """Takes trials as they were added, and prunes none."""
+    """Takes each study's trials as they were added, and prunes none."""
 
     def __init__(self, trials: Iterable[PlannedTrial]) -> None:
         self._waiting = dict.fromkeys(trials)
@@ -96,7 +96,8 @@ class InOrder:
         return math.inf
 
     def next_trial(self) -> PlannedTrial | None:
-        return next(iter(self._waiting), None)
+        # Entrants take turns on each seed, so that a drift in the machine's pace falls on all.
+        return min(self._waiting, key=lambda trial: trial.study, default=None)
 
 
 def take_result(chooser: Chooser | InOrder, trial: PlannedTrial, result: Result) -> None:
