@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
-
-import numpy
 
 from algoray.algorithms.step.refusal import RefusalError
 from algoray.algorithms.step.roles import WEIGHT_ROLES
@@ -110,7 +109,13 @@ def without_schedule(recipe: dict[str, Any], given: Mapping[str, Any], reason: s
         recipe[name] = None
 
 
-def share_of_peak(recipe: Mapping[str, Any], step: Any, step_hint: int, xp: Any = numpy) -> Any:
+# NumPy would take longer over these single numbers than the rest of the step's bookkeeping.
+_PLAIN = SimpleNamespace(
+    minimum=min, maximum=max, cos=math.cos, where=lambda holds, one, other: one if holds else other
+)
+
+
+def share_of_peak(recipe: Mapping[str, Any], step: Any, step_hint: int, xp: Any = _PLAIN) -> Any:
     """Return the share of the peak rate at a step; with `jax.numpy` the step may be traced.
 
     >>> recipe = read_recipe({"warmup_factor": 0.2})
