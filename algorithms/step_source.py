@@ -43,7 +43,7 @@ def step_source(framework: Framework) -> StepSource:
 
     add(f"{family(framework)}_step")
     lines = sorted(modules)
-    lines += [f"from {module} import {', '.join(sorted(members[module]))}" for module in members]
+    lines += [f"from {name} import {', '.join(sorted(members[name]))}" for name in sorted(members)]
     standard = [line for line in lines if line.split()[1].split(".")[0] in sys.stdlib_module_names]
     others = [line for line in lines if line not in standard]
     return StepSource("\n".join([*standard, "", *others]), "\n\n\n".join(bodies.values()))

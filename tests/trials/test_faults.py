@@ -8,6 +8,7 @@ import textwrap
 import time
 
 import pytest
+import torch  # noqa: F401  Under the limits that these tests set, its import would count as a hang.
 
 import algoray
 from algoray.runner.errors import UsageError, WorkerLostError
