@@ -95,7 +95,7 @@ def without_values(device: torch.device) -> Iterator[None]:
             (FakeTensor, "__bool__", lambda _: True),
             (torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor),
             (torch_mesh, "device", lambda: device),
-            *[(torch.Tensor, "backward", lambda _: None)] * (device.type == "cuda"),
+            *[(torch.Tensor, "backward", lambda *_, **__: None)] * (device.type == "cuda"),
         ):
             stack.enter_context(patched(owner, name, value))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))

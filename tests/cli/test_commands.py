@@ -60,7 +60,13 @@ def test_check_finds_a_fault_that_only_a_resume_would_meet(say, tmp_path):
     # No checkpoint can hold the position of a generator.
     forgetful = "KEPT = (n for n in range(9))\n" + fault("next(KEPT)", 0)
     submission(tmp_path, "pytorch", forgetful)
-    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*KEPT"):
+    (verdict,) = json.loads(say("check mine.py --workloads digits --json"))
+    assert "position of KEPT" in verdict["note"] and "cannot be resumed" in verdict["note"]
+    again = 'if once("began") is False: raise ValueError("second start")'
+    submission(
+        tmp_path, "pytorch", f'@before("init_optimizer_state")\ndef _(*a, **k):\n    {again}'
+    )
+    with pytest.raises(TrialError, match=r"(?s)1 of 1 checks failed.*second start"):
         say("check mine.py --workloads digits")
 
 

@@ -161,7 +161,7 @@ def test_a_wmt_trial_that_never_calls_train_warns_and_resumes_without_dropout(tm
     from algoray.algorithms.starter import write_starter
 
     (file,) = write_starter(tmp_path / "forgetful.py", "pytorch")
-    file.write_text(file.read_text().replace("    model.train()\n", ""))
+    file.write_text(file.read_text().replace("container.train()", "pass"))
     options = {"submission": file, "size": "tiny", "synthetic": True, "eval_period": 3600}
     unbroken = train("wmt", "pytorch", tmp_path, **options, **steps(4))
     assert any("without dropout" in warning for warning in unbroken.warnings)
