@@ -196,11 +196,11 @@ def refuse_unknown_habits(optimizer: Any) -> None:
 
 
 def is_schedule_free(optimizer: Any) -> bool:
-    """Say whether it swaps in an average for evaluation, and is named or set up as such a one."""
+    """Say whether it, or a class that it extends, is named or set up as such a one."""
     names = [kind.__name__ for kind in type(optimizer).__mro__]
-    is_named = any("ScheduleFree" in name or name.startswith("SF") for name in names)
-    is_set_up = "weight_lr_power" in optimizer.param_groups[0]
-    return hasattr(optimizer, "eval") and (is_named or is_set_up)
+    if hasattr(optimizer, "eval") and any(name.startswith("SF") for name in names):
+        return True
+    return "ScheduleFree" in " ".join(names) or "weight_lr_power" in optimizer.param_groups[0]
 
 
 def reads_rate_of_groups(optimizer: Any, key: str) -> bool:
