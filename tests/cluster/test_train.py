@@ -263,6 +263,7 @@ def test_requirements_are_installed_on_request(tmp_path):
     assert notes(path) == [42]
 
 
+@pytest.mark.release
 def test_a_comparison_adds_its_trials_to_a_running_tuner(tmp_path):
     options = {"framework": "pytorch", "step_hint": 10, "device": "cpu", "workers": 1, "seed": 1}
     options |= {"submission": "nesterov", "objective": "validation/loss", "trials": 1, "seeds": 2}
