@@ -36,11 +36,11 @@ def test_the_manuals_muon_is_swept_scored_and_reported(framework, tmp_path):
         "--set schedule=wsd --set weight_ema_decay=0.9 --workers 2 --device cpu --data-dir data "
         "--step-hint 300 --eval-every-steps 50 --batch-size 128 --target 0.8 --no-prune --seed 0"
     )
-    trials = [algoray.Result.read(path.parent) for path in tmp_path.glob("results/**/result.json")]
+    trials = list(map(algoray.Result.read, tmp_path.glob("results/*/study_0/*/trial_*")))
     slow, quick = sorted(trials, key=lambda trial: trial.hyperparameters["learning_rate"])
     assert (slow.status, quick.status) == ("missed", "reached")
     assert len(quick.hardware["workers"]) == 2 and quick.hyperparameters["schedule"] == "wsd"
     scored = json.loads(run("score results --by steps --json"))
-    assert scored["times"] == {quick.submission: {"mnist": quick.steps_to_target}}
+    assert scored["steps"] == {quick.submission: {"mnist": quick.steps_to_target}}
     run("report results")
     assert quick.submission in (tmp_path / "results/report.html").read_text()
