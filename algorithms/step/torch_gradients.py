@@ -1,6 +1,7 @@
 """The gradient of a batch's mean loss in PyTorch, taken whole or in parts."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -114,3 +115,20 @@ def tensor_norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
             squares[index] /= rank_count()  # Every rank is about to add its copy.
     dist.all_reduce(squares)
     return squares.sqrt()
+
+
+@contextlib.contextmanager
+def twice_differentiable(container: torch.nn.Module, weights: list[Any]) -> Iterator[None]:
+    """Let the gradients that are taken in this context be differentiated again."""
+    # The cycle of which PyTorch warns is broken after each step.
+    warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(derivatives_of_all_ranks(container, weights))
+        # The fused kernels of attention and of recurrent layers have no second derivative.
+        attention = torch.nn.attention
+        stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
+        if any(isinstance(module, torch.nn.RNNBase) for module in container.modules()):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        if "_orig_mod" in container._modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

@@ -1,7 +1,6 @@
 """The training step in PyTorch."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,23 +33,22 @@ from algoray.algorithms.step.torch_closure import (
     first_habit,
     step_optimizer,
 )
+from algoray.algorithms.step.torch_failures import arose_in_optimizer, first_step_refusal
 from algoray.algorithms.step.torch_gradients import (
     backward_pass,
-    derivatives_of_all_ranks,
     local_rows,
     micro_batch,
     tensor_norms,
+    twice_differentiable,
 )
 from algoray.algorithms.step.torch_optimizers import (
     OptimizerMaker,
-    groups_of,
     is_schedule_free,
-    other_rate_holders,
-    reads_rate_of_groups,
     refuse_unknown_habits,
     split_groups,
     takes_second_derivatives,
 )
+from algoray.algorithms.step.torch_rates import TorchRates
 
 
 def unwrapped(container: torch.nn.Module) -> torch.nn.Module:
@@ -118,7 +116,11 @@ class TorchStep:
             if self.shard != "none":
                 # Fused kernels refuse a mixture of split and plain tensors.
                 split_groups(optimizer, lambda weight: weight.ndim == 0)
-        self._find_rates(call, recipe)
+        self.rates = TorchRates(call, self.optimizers)
+        if self.schedulers:
+            without_schedule(recipe, call.for_step, f"{call.name} has a scheduler of its own")
+        elif all(peak is None for peak in self.rates.peaks):
+            without_schedule(recipe, call.for_step, f"{call.name} has no rate")
         self.habits = [first_habit(optimizer) for optimizer in self.optimizers]
         if recipe["create_graph"] is None:
             recipe["create_graph"] = any(map(takes_second_derivatives, self.optimizers))
@@ -130,8 +132,8 @@ class TorchStep:
             )
         self.recipe = recipe
         own = call.in_effect(self.workload, self.optimizers)
-        if own["learning_rate"] is None and self.peaks:
-            own["learning_rate"] = self.peaks[0]
+        if own["learning_rate"] is None and self.rates.peaks:
+            own["learning_rate"] = self.rates.peaks[0]
         inner = {
             f"{type(optimizer).__name__}.{name}": value
             for optimizer in self.optimizers
@@ -142,32 +144,6 @@ class TorchStep:
         self.in_effect = values_in_effect(self.workload, recipe, own, adamw, inner)
         if self.schedulers:
             self.in_effect["schedule"] = type(self.schedulers[0]).__name__
-
-    def _find_rates(self, call: OptimizerCall, recipe: dict[str, Any]) -> None:
-        groups = groups_of(self.optimizers)
-        self.rate_key = "learning_rate" if "learning_rate" in groups[0] else "lr"
-        if call.peak is not None and any(self.rate_key not in group for group in groups):
-            raise RefusalError(
-                f"The optimizer {call.name} has no lr in its param_groups, where the schedule sets "
-                'it. Call super().__init__(params, {"lr": lr}), and read group["lr"] in step().'
-            )
-        self.keep_rates_elsewhere = [
-            made for made in self.optimizers if not reads_rate_of_groups(made, self.rate_key)
-        ]
-        rates = [group.get(self.rate_key) for group in self._rate_holders()]
-        # An optimizer may give its groups rates of their own; all follow the schedule.
-        self.peaks = [None if rate is None else float(rate) for rate in rates]
-        self.share = 1.0
-        if self.schedulers:
-            without_schedule(recipe, call.for_step, f"{call.name} has a scheduler of its own")
-        elif all(peak is None for peak in self.peaks):
-            without_schedule(recipe, call.for_step, f"{call.name} has no rate")
-
-    def _rate_holders(self) -> list[dict[str, Any]]:
-        groups = groups_of(self.optimizers)
-        for optimizer in self.keep_rates_elsewhere:
-            groups += other_rate_holders(optimizer, self.rate_key)
-        return groups
 
     @property
     def _parts(self) -> int:
@@ -182,10 +158,13 @@ class TorchStep:
 
     def state_dict(self) -> dict[str, Any]:
         kept = ("average", "recent_batches", "training_weights", "training_buffers")
-        return {name: getattr(self, name) for name in (*kept, "is_training", "habits", "share")}
+        state = {name: getattr(self, name) for name in (*kept, "is_training", "habits")}
+        return {**state, "share": self.rates.share}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
+        attributes = dict(state)
+        self.rates.share = attributes.pop("share")
+        vars(self).update(attributes)
 
     def update(self, container: torch.nn.Module, batch: Any, rng: Any, step: int) -> None:
         recipe = self.recipe
@@ -226,16 +205,9 @@ class TorchStep:
         try:
             found = self._update(container, batch, rng, 0, before)
         except Exception as error:
-            if not _arose_in_optimizer(error):
+            if not arose_in_optimizer(error):
                 raise
-            refusal = RefusalError(
-                f"The optimizer {self.name} failed in its first step: {failure_text(error)}. It is "
-                "called after the backward pass, as step(), or as step(closure=...) if it takes "
-                "that. If it expects something else, wrap it:\n\n"
-                f"    class Mine({self.name}):\n        def step(self, closure):\n"
-                "            loss = closure()  # The forward and the backward pass.\n"
-                "            ...  # Call it as its authors do."
-            )
+            refusal = first_step_refusal(self.name, error)
             if take_matrices_only is None:
                 raise refusal from None
             with torch.no_grad():
@@ -260,7 +232,7 @@ class TorchStep:
         before: dict[Any, torch.Tensor] | None,
     ) -> tuple[Any, Any, Any]:
         """Return the loss, the rate and, in a logged step, each gradient's norm."""
-        rate = self._set_rates(step)
+        rate = self.rates.scale_to(float(share_of_peak(self.recipe, step, self.workload.step_hint)))
         first_pass: list[Any] = []
 
         def gradient_pass() -> torch.Tensor:
@@ -276,7 +248,9 @@ class TorchStep:
 
         is_alone = len(self.optimizers) == 1
         epochs = [getattr(scheduler, "last_epoch", None) for scheduler in self.schedulers]
-        with self._differentiating(container):
+        with contextlib.ExitStack() as stack:
+            if self.second_order:
+                stack.enter_context(twice_differentiable(container, self.weights))
             loss = None if self.habits == [CLOSURE_ONLY] else gradient_pass()
             for index, optimizer in enumerate(self.optimizers):
                 self.habits[index] = step_optimizer(
@@ -295,43 +269,6 @@ class TorchStep:
         self._clear_gradients()
         self._publish()
         return first_pass[0], rate, first_pass[1]
-
-    def _set_rates(self, step: int) -> Any:
-        """Give each group its rate for this step, and return the first group's."""
-        groups, key = self._rate_holders(), self.rate_key
-        share = float(share_of_peak(self.recipe, step, self.workload.step_hint))
-        if share != self.share:
-            for group, peak in zip(groups, self.peaks, strict=False):
-                if peak is None:
-                    continue
-                if isinstance(group[key], torch.Tensor):
-                    group[key].fill_(peak * share)
-                elif group[key] == peak * self.share:
-                    group[key] = peak * share
-                else:
-                    raise RefusalError(
-                        f"{self.name} changes its own learning rate, which the step's schedule "
-                        "would overwrite. Leave the rate to it with --set schedule=constant --set "
-                        "warmup_factor=0."
-                    )
-            self.share = share
-        return groups[0].get(key)
-
-    def _differentiating(self, container: torch.nn.Module) -> Any:
-        if not self.second_order:
-            return contextlib.nullcontext()
-        # The cycle of which PyTorch warns is broken after each step.
-        warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
-        stack = contextlib.ExitStack()
-        stack.enter_context(derivatives_of_all_ranks(container, self.weights))
-        # The fused kernels of attention and of recurrent layers have no second derivative.
-        attention = torch.nn.attention
-        stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
-        if any(isinstance(module, torch.nn.RNNBase) for module in container.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-        if "_orig_mod" in container._modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        return stack
 
     @torch.enable_grad()
     def _gradients(
@@ -412,19 +349,6 @@ class TorchStep:
         self.is_training = True
 
 
-def _arose_in_optimizer(error: BaseException) -> bool:
-    """Say whether the optimizer raised it, and not the model, the memory or another rank."""
-    if isinstance(error, RefusalError | MemoryError | torch.OutOfMemoryError):
-        return False
-    if isinstance(error, torch.distributed.DistError) or "allocate memory" in str(error):
-        return False
-    frame, functions = error.__traceback__, []
-    while frame:
-        functions.append(frame.tb_frame.f_code.co_name)
-        frame = frame.tb_next
-    return "step_optimizer" in functions and "gradient_pass" not in functions
-
-
 def initial_state(
     make: Any,
     defaults: Mapping[str, Any],
@@ -458,7 +382,7 @@ def update_params(
     try:
         step.update(current_param_container, batch, rng, global_step)
     except RuntimeError as error:
-        if "does not require grad" not in str(error) or not _arose_in_optimizer(error):
+        if "does not require grad" not in str(error) or not arose_in_optimizer(error):
             raise
         raise RefusalError(
             f"{step.name} differentiates its gradients: {failure_text(error)}. Start again with "
