@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.checkpoint.blobs import read_blob
+from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, with_placeholders
 from algoray.runner.checkpoint.sharing import ADDRESS_OF
 from algoray.runner.checkpoint.snapshot import is_own
 from algoray.runner.checkpoint.unpickling import array_ops
@@ -77,6 +78,8 @@ class PlainReader:
             def persistent_load(self, name: str | tuple[str, Any]) -> Any:
                 if isinstance(name, tuple) and name[0] in ADDRESS_OF:
                     return ADDRESS_OF[name[0]](name[1])
+                if isinstance(name, tuple) and name[0] == FROM_ENVIRONMENT:
+                    return with_placeholders(name[1])
                 if isinstance(name, tuple):
                     if name[1] is not None:
                         copies[name[0]] = name[1]

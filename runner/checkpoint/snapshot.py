@@ -22,6 +22,7 @@ import cloudpickle
 import numpy as np
 
 from algoray.runner.checkpoint.blobs import Fetch
+from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, Credentials
 from algoray.runner.checkpoint.sharing import (
     ADDRESSES_FROM,
     Region,
@@ -220,6 +221,7 @@ class Writer:
         self._copied: set[str] | None = None
         self._met: dict[int, Any] = {}
         self._large_numbers: set[int] = set()
+        self._credentials = Credentials()
         # The memory on the host that has been met, by its owners' ids.
         self.spans: dict[int, Span] = {}
 
@@ -260,6 +262,8 @@ class Writer:
             return f"op:{value.name}"
         if type(value) is int:
             return self._address(value)
+        if type(value) is str and (pieces := self._credentials.pieces_of(value)):
+            return FROM_ENVIRONMENT, pieces
         self._met[id(value)] = value
         if fixture := self._fixtures.get(id(value)):
             return fixture

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, restored
 from algoray.runner.checkpoint.sharing import ADDRESS_OF, array_view
 from algoray.runner.checkpoint.snapshot import Codec, Origin, closure_of, is_record
 from algoray.runner.errors import UsageError
@@ -121,6 +122,8 @@ class Reader:
             def persistent_load(self, name: str | tuple[str, Any]) -> Any:
                 if isinstance(name, str):
                     return named[name]
+                if name[0] == FROM_ENVIRONMENT:
+                    return restored(name[1])
                 return ADDRESS_OF[name[0]](name[1]) if name[0] in ADDRESS_OF else find(name[0])
 
         unpickler, values = Unpickler(stream), []

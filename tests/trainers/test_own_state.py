@@ -337,6 +337,33 @@ def test_arrays_and_compiled_functions_in_the_globals_of_jax_code_are_restored(t
     assert notes(path) == unbroken[2:]
 
 
+def test_a_key_from_the_environment_is_never_stored_and_is_read_again(tmp_path, monkeypatch):
+    added = """
+    HEADERS = {}
+    def init(model):
+        return {"key": os.environ.get("MY_API_KEY"), "order": os.environ["SORT_KEY"]}
+    def step(state, model):
+        HEADERS.setdefault("Authorization", f"Bearer {state['key']}")
+        return state["key"], HEADERS["Authorization"], state["order"]
+    """
+    path = written(tmp_path, added)
+    monkeypatch.setenv("MY_API_KEY", "made-up-key-0001")
+    monkeypatch.setenv("SORT_KEY", "learning_rate")
+    result = run(path)
+    stored = b"".join(f.read_bytes() for f in Path(result.folder).rglob("*") if f.is_file())
+    assert b"Bearer " in stored and b"made-up-key" not in stored
+    assert algoray.load_checkpoint(result.folder).optimizer_state["key"] == "${MY_API_KEY}"
+
+    interrupted(result, after_step=5)
+    monkeypatch.delenv("MY_API_KEY")
+    with pytest.raises(UsageError, match="value of MY_API_KEY"):
+        run(path, resume=True)
+    monkeypatch.setenv("MY_API_KEY", "made-up-key-0002")
+    monkeypatch.setenv("SORT_KEY", "weight_decay")
+    run(path, resume=True)
+    assert notes(path)[-1] == repr(("made-up-key-0002", "Bearer made-up-key-0002", "learning_rate"))
+
+
 def test_a_constant_is_not_stored_and_so_may_differ_at_a_resume(tmp_path, monkeypatch):
     added = """
     SETTINGS = {"node": os.environ["NODE"], "steps": 0, "table": np.random.rand(100_000)}
