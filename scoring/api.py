@@ -10,9 +10,10 @@ from algoray.runner.errors import UsageError
 from algoray.runner.system import storage
 from algoray.scoring.options import ScoreKeywords, ScoreOptions, listed
 from algoray.scoring.rank.experiments import Findings, Question, read_experiments
-from algoray.scoring.rank.scoreboard import Scoreboard, score_folder
+from algoray.scoring.rank.scoreboard import Scoreboard
+from algoray.scoring.rank.scoring import score_folder
 from algoray.scoring.read.layout import EVERYTHING, RECORDS, local_root, local_root_if_given
-from algoray.scoring.show import verdicts
+from algoray.scoring.show import scores_json, verdicts
 from algoray.scoring.show.tables import Format, format_table
 from algoray.scoring.versions import Measure
 
@@ -26,7 +27,7 @@ class Scores(dict[str, Any]):
     """What `algoray score --json` prints."""
 
     def __init__(self, board: Scoreboard) -> None:
-        super().__init__(board.as_dict())
+        super().__init__(scores_json.as_dict(board))
         self._board = board
 
     def table(self, format: Format = "markdown") -> str:

@@ -10,7 +10,7 @@ from algoray.runner.system import storage
 from algoray.runner.system.files import require_writable, strict_json
 from algoray.scoring.options import ScoreOptions
 from algoray.scoring.rank import caveats
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
 from algoray.scoring.read.layout import RECORDS, local_root, printable
 from algoray.scoring.read.trial import Trial
 from algoray.scoring.show import official_logs

@@ -33,9 +33,10 @@ def score(
         A folder for the official scorer's CSV files.
     """
     from algoray.runner.system.files import strict_json
-    from algoray.scoring.rank.scoreboard import score_folder
+    from algoray.scoring.rank.scoring import score_folder
     from algoray.scoring.read.layout import local_root_if_given
     from algoray.scoring.show.official_tables import write_tables
+    from algoray.scoring.show.scores_json import as_dict
     from algoray.scoring.show.tables import format_table
 
     if json and format:
@@ -44,9 +45,7 @@ def score(
         board = score_folder(folder, **options)
         written = write_tables(board, out.expanduser()) if out else []
         if json or format:
-            sys.stdout.write(
-                format_table(board, format) if format else strict_json(board.as_dict())
-            )
+            sys.stdout.write(format_table(board, format) if format else strict_json(as_dict(board)))
             for note in board.notes if format else ():
                 print(f"Note: {note}", file=sys.stderr)
             for warning in board.warnings:

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from algoray.runner.errors import unknown
@@ -15,6 +15,7 @@ from algoray.scoring.rank.times import WorkloadTime
 from algoray.scoring.read.layout import printable
 from algoray.scoring.show import partial
 from algoray.scoring.show.spelling import spell_result, spell_seeds, spell_speedup
+from algoray.scoring.versions import Measure
 
 Format = Literal["csv", "markdown", "latex"]
 
@@ -87,21 +88,20 @@ def ranking_columns(board: Scoreboard, rows: Sequence[Entrant]) -> dict[str, lis
     if ranks := board.objective_ranks:
         columns["rank"] = [str(ranks.get(row.name, "none")) for row in rows]
     if shows_scores(board):
-        for by, ranks in board.ranks.items():
+        for by in board.ranks:
             title = f"rank by {by}" if len(board.ranks) > 1 else "rank"
-            columns[title] = [spell_rank(board, row, ranks) for row in rows]
+            columns[title] = [spell_rank(board, row, by) for row in rows]
         columns["score"] = [spell_score(board, row) for row in rows]
     if board.reference:
         columns["speedup"] = [spell_speedup(row.speedup) for row in rows]
     return columns
 
 
-def spell_rank(board: Scoreboard, row: Entrant, ranks: Mapping[str, int]) -> str:
+def spell_rank(board: Scoreboard, row: Entrant, by: Measure) -> str:
     """Return a rank; what a partial run has yet to run would count against it as missed."""
-    if not (row.ranked and row.name in ranks):
+    if not (row.ranked and row.name in board.ranks[by]):
         return "none"
-    measure = next((name for name, own in board.ranks.items() if own is ranks), board.by)
-    return "open" if row.name in board.open_ranks[measure] else str(ranks[row.name])
+    return "open" if board.is_rank_open(row, by) else str(board.ranks[by][row.name])
 
 
 def spell_score(board: Scoreboard, row: Entrant) -> str:
@@ -116,13 +116,18 @@ def spell_score(board: Scoreboard, row: Entrant) -> str:
 def _csv(board: Scoreboard) -> str:
     def cells(row: Entrant) -> dict[str, object]:
         low, high = row.interval or (None, None)
-        rank = board.objective_ranks.get(row.name) if board.objective_ranks else row.rank
-        has_rank = row.ranked and not board.is_partial(row)
-        found: dict[str, object] = {"submission": row.name, "rank": rank if has_rank else None}
+        settled_ranks = {
+            by: ranks.get(row.name) if row.ranked and not board.is_rank_open(row, by) else None
+            for by, ranks in board.ranks.items()
+        }
+        rank = settled_ranks[board.by]
+        if board.objective_ranks and row.ranked:
+            rank = board.objective_ranks.get(row.name)
+        found: dict[str, object] = {"submission": row.name, "rank": rank}
         found["score"] = row.score if row.ranked else None
         found |= {"interval_low": low, "interval_high": high}
-        for by, ranks in board.ranks.items() if len(board.ranks) > 1 else ():
-            found[f"rank_by_{by}"] = ranks.get(row.name) if has_rank else None
+        if len(settled_ranks) > 1:
+            found |= {f"rank_by_{by}": settled for by, settled in settled_ranks.items()}
         if row.speedup:
             found["speedup"] = row.speedup.exact or spell_speedup(row.speedup)
         for name in board.workloads:

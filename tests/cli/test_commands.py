@@ -9,7 +9,8 @@ from ruamel.yaml import YAML
 
 from algoray.algorithms.registry import names
 from algoray.runner.errors import TrialError, UsageError
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from algoray.workloads.registry import base_names
 from tests.shared_files import ROOT
 from tests.submitting import fault, notes, submission
@@ -44,7 +45,7 @@ def test_the_official_command_line_gives_the_official_folders_and_keys(say, tmp_
     assert json.loads((trial / "meta_data_0.json").read_text())["workload.step_hint"] == 7813
     assert json.loads((trial / "flags_0.json").read_text())["tuning_ruleset"] == "external"
     assert not list(trial.glob("checkpoint_*"))
-    assert "mnist" in score_folder(tmp_path / "runs").as_dict()["times"]["mine"]
+    assert "mnist" in as_dict(score_folder(tmp_path / "runs"))["times"]["mine"]
     with pytest.raises(UsageError, match="--overwrite"):
         say(line)
     say(f"{line} --resume_last_run --num_tuning_trials=3 --hparam_start_index=1")

@@ -11,7 +11,8 @@ import algoray
 from algoray.datasets.mnist import Mnist
 from algoray.runner.data import BatchShard
 from algoray.runner.errors import UsageError
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from tests.launch import interrupted, steps, train
 
 SAMPLES = Path(__file__).parent
@@ -101,7 +102,7 @@ def test_a_sweep_is_found_finished_and_scores(release):
     )
     (trial,) = found.trials
     assert trial.folder.startswith("swept/") and trial.status == "reached"
-    assert score_folder(release / "swept").as_dict()["times"] == {
+    assert as_dict(score_folder(release / "swept"))["times"] == {
         "nadamw": {"digits": trial.time_to_target_s}
     }
 

@@ -16,7 +16,7 @@ from algoray.cli.app import dispatch
 from algoray.runner.errors import UsageError
 from algoray.scoring.rank import faults, leaderboard
 from algoray.scoring.rank.families import families
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
 from algoray.scoring.rank.times import group_times
 from algoray.scoring.versions import VERSIONS, target_of
 from benchmarks.estimate_replay import read_logs, replay
@@ -113,6 +113,18 @@ def test_every_format_keeps_the_three_claims_apart(weekend, tmp_path_factory, ca
     for path in out.iterdir():
         assert "estimate" not in path.read_text()
         assert str(claims["estimate"]["median"]) not in path.read_text()
+
+
+def test_a_rank_that_another_s_trials_may_change_is_open_in_the_csv_too(tmp_path):
+    workloads = ["fastmri", "ogbg"]
+    for workload in workloads:
+        ours(tmp_path, workload, [3000] * 3, name="whole")
+    ours(tmp_path, "fastmri", [1000] * 3, name="begun")
+    scored = algoray.score(tmp_path, against="leaderboard", workloads=workloads)
+    assert "| whole | open |" in scored.table("markdown")
+    rows = {row["submission"]: row for row in csv.DictReader(io.StringIO(scored.table("csv")))}
+    assert rows["whole"]["rank"] == rows["whole"]["rank_by_seconds"] == ""
+    assert float(rows["whole"]["score"]) == scored["scores"]["whole"]
 
 
 def test_better_results_raise_the_estimate(tmp_path):

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from algoray.scoring.versions import VERSIONS, Target, target_of
 from benchmarks.published_figures import figures
 from tests.scoring.logs import official_studies, public
@@ -16,7 +17,7 @@ SETS = ["v0.5_external_tuning", "a100_self_tuning"]
 @pytest.mark.slow
 def test_the_published_method_reproduces_the_leaderboard(name):
     root, expected = public(name)
-    got = score_folder(root, reference=expected["reference"]).as_dict()
+    got = as_dict(score_folder(root, reference=expected["reference"]))
     assert (got["benchmark"], got["ruleset"]) == (
         expected["benchmark_version"],
         expected["ruleset"],
@@ -61,7 +62,7 @@ def test_the_shipped_figures_are_those_of_the_logs():
 
 def test_the_public_logs_are_scored_by_steps_and_by_examples():
     root = public(SETS[1])[0]
-    steps, examples = (score_folder(root, by=by).as_dict() for by in ("steps", "examples"))
+    steps, examples = (as_dict(score_folder(root, by=by)) for by in ("steps", "examples"))
     assert (steps["left_out"], examples["left_out"]) == ([], ["ademamix", "lion"])
     for name, workload, batch_size in (
         ("nadamw", "fastmri", 32),

@@ -9,14 +9,15 @@ import pytest
 from algoray.cli.score import score
 from algoray.runner.errors import UsageError
 from algoray.scoring.rank import profiles
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from algoray.scoring.versions import Target, target_of
 from tests.scoring.logs import official_studies, official_trial, our_trial
 from tests.shared_files import ROOT
 
 
 def scored(root, **options):
-    return score_folder(root, **options).as_dict()
+    return as_dict(score_folder(root, **options))
 
 
 def said(result):

@@ -10,7 +10,8 @@ import pytest
 import algoray
 from algoray.cli.app import dispatch
 from algoray.runner.errors import TrialError, UsageError
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from algoray.trials.folder import lock
 from tests.submitting import SCRIPTED, notes, submission
 
@@ -37,7 +38,7 @@ def test_trials_are_pruned_recorded_and_scored(sweep, tmp_path):
     assert len(pruned) >= 4 and all(trial.submission_time_s < 1.9 for trial in pruned)
     (digits,) = found.workloads.values()
     assert digits.best_hparams == {"steps": 3} and digits.complete
-    scored = score_folder(tmp_path / "out", method="rules").as_dict()
+    scored = as_dict(score_folder(tmp_path / "out", method="rules"))
     assert scored["times"]["mine"]["digits"] == digits.time_s
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from algoray.runner.progress import Progress
-from algoray.scoring.rank.scoreboard import score_folder
+from algoray.scoring.rank.scoring import score_folder
+from algoray.scoring.show.scores_json import as_dict
 from algoray.trials import outcome
 from algoray.trials.driver.interrupts import Interrupts
 from algoray.trials.driver.planning import read_submission, resolve_options
@@ -113,7 +114,7 @@ def test_sweep_and_score_agree_and_pruning_changes_no_time(seed, tmp_path):
         found = world.command(math.inf if last else world.rng.randint(1, 12), 0 if last else 0.15)
         if found:
             (digits,) = found.workloads.values()
-            scored = score_folder(tmp_path, method="rules", studies=world.studies).as_dict()
+            scored = as_dict(score_folder(tmp_path, method="rules", studies=world.studies))
             assert (scored["times"]["nadamw"]["digits"] or math.inf) == (digits.time_s or math.inf)
             assert digits.complete or not last
             assert not digits.complete or (digits.time_s or math.inf) == world.true_time()
