@@ -7,7 +7,9 @@ ON_RAY := tests/cluster tests/compat/test_other_nodes.py tests/test_benchmarks.p
 
 .PHONY: setup demo test test-slow test-release test-oldest-ray test-newest-jax a100 lint gpu-check
 
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would compile the source.
 setup: .venv/installed
+	$(BIN)/python -m compileall -q algoray/*/ algoray/*.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

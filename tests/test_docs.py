@@ -24,6 +24,7 @@ from tests.shared_files import ROOT
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 BLOCK = re.compile(r"(<!-- run -->\n)? *```(\w*)\n(.*?)```", re.DOTALL)
+LONG = ("tutorial.md", "sweeps.md")
 TAKES_MINUTES = (pytest.mark.release, pytest.mark.timeout(1800))
 
 
@@ -52,7 +53,7 @@ def test_every_command_parses(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=TAKES_MINUTES if page.name == "tutorial.md" else (), id=page.name)
+        pytest.param(page, marks=TAKES_MINUTES if page.name in LONG else (), id=page.name)
         for page in PAGES
         if "<!-- run -->" in page.read_text()
     ],

@@ -222,8 +222,8 @@ def test_a_link_cut_and_restored(framework, nodes, home, tmp_path):
     harmed(nodes, home, tmp_path, framework, "--nodes 2", cut)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("framework", [pytest.param("jax", marks=pytest.mark.release), "pytorch"])
+@pytest.mark.release
+@pytest.mark.parametrize("framework", ["jax", "pytorch"])
 def test_a_whole_node_killed(framework, nodes, home, tmp_path):
     node, result = harmed(nodes, home, tmp_path, framework, "--workers 2", nodes.kill)
     nodes.start(node, 2)

@@ -141,6 +141,7 @@ def test_a_cluster_that_is_too_small_fails_at_once_or_after_the_wait_asked_for(t
     assert "Waiting up to 6 s" in capsys.readouterr().err and not (tmp_path / "ray").exists()
 
 
+@pytest.mark.release
 def test_a_sweep_that_gets_no_nodes_stops_and_fails_no_trial(tmp_path):
     with pytest.raises(algoray.AlgorayError, match=r"No trial could get.*--resume"):
         algoray.sweep("digits", gpus_per_node=8, wait_for_nodes=2, out=tmp_path)
@@ -233,6 +234,7 @@ def test_doctor_does_not_pass_a_cluster_without_the_gpus_that_were_asked_for(tmp
         dispatch(f"doctor --accelerator A100 --framework pytorch --out {tmp_path}".split())
 
 
+@pytest.mark.release
 def test_doctor_names_the_fault_and_measures_a_collective(tmp_path, capsys):
     with pytest.raises(algoray.AlgorayError, match="Ray offers 4 GPUs, and nvidia-smi finds 0"):
         dispatch(f"doctor --framework pytorch --out {tmp_path} --json".split())

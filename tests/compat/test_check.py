@@ -66,7 +66,7 @@ def test_what_only_algoray_runs_is_named(added, complaint, tmp_path):
     assert verdict.status == ("failed" if complaint else "ok") and (complaint or "") in verdict.note
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_check_uses_several_workers_and_names_a_missing_batch_size(tmp_path, capsys):
     added = "def get_batch_size(name): return note(os.environ['WORLD_SIZE'])"
     path = submission(tmp_path / "mine", "pytorch", added, "submission.py")

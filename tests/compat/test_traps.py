@@ -204,7 +204,7 @@ def logged_losses(result):
     ("framework", "base", "added"),
     [
         pytest.param("jax", "jax", JAX_HABITS, id="jit", marks=pytest.mark.slow),
-        pytest.param("jax", "jax_pmap", "", id="pmap", marks=pytest.mark.slow),
+        pytest.param("jax", "jax_pmap", "", id="pmap", marks=pytest.mark.release),
         pytest.param("pytorch", "pytorch", PYTORCH_HABITS, id="pytorch"),
     ],
 )

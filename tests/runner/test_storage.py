@@ -54,7 +54,7 @@ def save(self, *arguments, own=Checkpoints.save):
 
 Checkpoints.save = save
 """
-IN_CI = [("s3", "pytorch", True), ("gs", "jax", False)]
+IN_CI = [("s3", "pytorch", True), ("gs", "pytorch", False)]
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_each_batch_size_is_compared_apart_and_each_value_of_an_ablation_has_a_r
     assert "validation/loss" in algoray("eval", trial, "--json").stdout
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_new_set_is_tuned_anew_and_a_name_that_was_never_searched_is_marked(tmp_path):
     space = {"weight_decay": {"min": 1e-3, "max": 1, "scaling": "log"}}
     options = {"framework": "pytorch", "step_hint": 5, "seeds": 2, "trials": 2, "in_process": True}
@@ -163,7 +163,7 @@ def test_a_new_set_is_tuned_anew_and_a_name_that_was_never_searched_is_marked(tm
     assert "different values for --set" in " ".join(api.compare(tmp_path)["caveats"])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_resumed_grid_gains_values_and_its_folder_is_analysed_as_less_fair(tmp_path):
     def sweep(rates, *more):
         space = {"learning_rate": {"feasible_points": rates}}

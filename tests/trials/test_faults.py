@@ -78,7 +78,7 @@ def test_a_hang_on_one_rank_is_tried_once_more_and_every_rank_is_shown(tmp_path)
         (signal.SIGINT, "--in-process"),
         pytest.param(signal.SIGHUP, "--in-process", marks=pytest.mark.release),
         pytest.param(signal.SIGTERM, "--device=cpu", marks=pytest.mark.release),
-        pytest.param(signal.SIGUSR1, "--device=cpu", marks=pytest.mark.slow),
+        pytest.param(signal.SIGUSR1, "--device=cpu", marks=pytest.mark.release),
         pytest.param(signal.SIGUSR2, "--device=cpu", marks=pytest.mark.release),
     ],
 )

@@ -37,7 +37,7 @@ checkpoints._seal = seal
 
 def matrix(framework, shard, when):
     quick = (framework, shard, when) == ("pytorch", "none", "step")
-    usual = (shard, when) in (("none", "checkpoint"), ("full", "step"))
+    usual = (shard, when) == ("full", "step") or (framework, shard) == ("pytorch", "none")
     marks = () if quick else pytest.mark.slow if usual else pytest.mark.release
     return pytest.param(framework, shard, when, marks=marks)
 

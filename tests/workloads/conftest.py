@@ -1,5 +1,12 @@
 import pytest
 
+from tests.workloads.parity import FRAMEWORKS
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
 
 @pytest.fixture
 def quick_compiling():

@@ -6,12 +6,27 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import algoray
 from algoray.runner.spec import ForwardPassMode
 
 FIGURES = Path(__file__).parent / "figures"
 FRAMEWORKS = ("jax", "pytorch")
+# At the full size, JAX takes half a minute to compile each of these.
+_SLOW_TO_COMPILE = ("fastmri", "finewebedu_lm", "imagenet_resnet", "librispeech_deepspeech", "wmt")
+
+
+def at_full_size(bases, variants=()):
+    """Run a test for each name in each framework; the costly pairs are release tests."""
+
+    def case(name, framework):
+        is_costly = name in variants or (framework == "jax" and name in _SLOW_TO_COMPILE)
+        marks = pytest.mark.release if is_costly else pytest.mark.slow
+        return pytest.param(name, framework, marks=marks)
+
+    cases = [case(name, framework) for name in (*bases, *variants) for framework in FRAMEWORKS]
+    return pytest.mark.parametrize(("name", "framework"), cases)
 
 
 def fill(name, shape, mean, std):

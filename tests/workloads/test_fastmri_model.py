@@ -3,22 +3,12 @@ import pytest
 
 from algoray.workloads.fastmri.metrics import ssim
 from tests.workloads.exercises import Tiny, check_dropout
-from tests.workloads.parity import FRAMEWORKS, check_parity, fill
+from tests.workloads.parity import at_full_size, check_parity, fill
 
 quick = pytest.mark.usefixtures("quick_compiling")
-pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("fastmri", marks=pytest.mark.slow),
-        *(
-            pytest.param(f"fastmri_{variant}", marks=pytest.mark.release)
-            for variant in ("model_size", "tanh", "layernorm")
-        ),
-    ],
-)
+@at_full_size(["fastmri"], ["fastmri_model_size", "fastmri_tanh", "fastmri_layernorm"])
 def test_fastmri_is_the_official_model(name, framework):
     check_parity(name, framework)
 

@@ -8,16 +8,15 @@ from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.workloads.finewebedu_lm.facts import FACTS
 from tests.workloads.exercises import Tiny
-from tests.workloads.parity import FRAMEWORKS, check_parity
+from tests.workloads.parity import FRAMEWORKS, at_full_size, check_parity
 
 quick = pytest.mark.usefixtures("quick_compiling")
 in_both = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
-@in_both
-@pytest.mark.slow
-def test_finewebedu_lm_is_the_official_model(framework):
-    check_parity("finewebedu_lm", framework, outputs=False)
+@at_full_size(["finewebedu_lm"])
+def test_finewebedu_lm_is_the_official_model(name, framework):
+    check_parity(name, framework, outputs=False)
 
 
 def test_perplexity_is_the_exponential_of_the_mean_over_real_tokens():

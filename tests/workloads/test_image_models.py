@@ -5,20 +5,14 @@ from algoray.runner.data import BatchShard
 from algoray.runner.facts import Setup
 from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.registry import build_workload, find_facts
-from tests.workloads.parity import FRAMEWORKS, check_parity
+from tests.workloads.parity import at_full_size, check_parity
 
 BASES = ["cifar", "imagenet_resnet", "imagenet_vit"]
 VARIANTS = [f"imagenet_resnet_{name}" for name in ("silu", "gelu", "large_bn_init")]
 VARIANTS += [f"imagenet_vit_{name}" for name in ("glu", "post_ln", "map")]
 
-pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.slow) for name in BASES]
-    + [pytest.param(name, marks=pytest.mark.release) for name in VARIANTS],
-)
+@at_full_size(BASES, VARIANTS)
 def test_it_is_the_official_model(name, framework):
     check_parity(name, framework)
 

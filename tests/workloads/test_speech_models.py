@@ -15,7 +15,7 @@ from algoray.runner.spec import ForwardPassMode
 from algoray.workloads.common import speech
 from algoray.workloads.registry import build_workload, find_facts
 from tests.workloads.exercises import Tiny
-from tests.workloads.parity import FRAMEWORKS, check_parity, fill
+from tests.workloads.parity import FRAMEWORKS, at_full_size, check_parity, fill
 
 BASES = CONFORMER, DEEPSPEECH = "librispeech_conformer", "librispeech_deepspeech"
 VARIANTS = [
@@ -82,14 +82,7 @@ class TinySpeech(Tiny):
         self.params, self.state, _ = carried
 
 
-@both
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(pytest.param(name, marks=pytest.mark.slow) for name in BASES),
-        *(pytest.param(name, marks=pytest.mark.release) for name in VARIANTS),
-    ],
-)
+@at_full_size(BASES, VARIANTS)
 def test_speech_is_the_official_model(name, framework):
     workload = algoray.load_workload(name, framework, use_specaug=False)
     if "deepspeech" in name and framework == "jax":

@@ -11,20 +11,13 @@ from algoray.workloads.registry import build_workload, find_facts
 from algoray.workloads.wmt.facts import length_penalty
 from algoray.workloads.wmt.masks import visible
 from tests.workloads.exercises import Tiny, check_dropout
-from tests.workloads.parity import FRAMEWORKS, check_parity, fill
+from tests.workloads.parity import at_full_size, check_parity, fill
 
-pytestmark = pytest.mark.parametrize("framework", FRAMEWORKS)
 quick = pytest.mark.usefixtures("quick_compiling")
 VARIANTS = ("wmt_post_ln", "wmt_attention_temp", "wmt_glu_tanh")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("wmt", marks=pytest.mark.slow),
-        *(pytest.param(name, marks=pytest.mark.release) for name in VARIANTS),
-    ],
-)
+@at_full_size(["wmt"], VARIANTS)
 def test_wmt_is_the_official_model(name, framework):
     check_parity(name, framework)
 
