@@ -47,8 +47,8 @@ def micro_batch(batch: Any, number: int, parts: int) -> Any:
         return batch
     if isinstance(batch, dict):
         return {key: micro_batch(value, number, parts) for key, value in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(micro_batch(value, number, parts) for value in batch)
+    if isinstance(batch, tuple | list):
+        return type(batch)(micro_batch(value, number, parts) for value in batch)
     return None if batch is None else batch.unflatten(0, (parts, -1))[number]
 
 

@@ -62,6 +62,13 @@ def test_four_micro_batches_give_the_weights_of_one_batch(name, framework):
     assert np.linalg.norm(split - whole) < 1e-4 * np.linalg.norm(whole - start)
 
 
+@pytest.mark.parametrize("framework", [pytest.param("jax", marks=pytest.mark.release), "pytorch"])
+@pytest.mark.parametrize("name", ["librispeech_conformer", "librispeech_deepspeech"])
+def test_a_batch_that_holds_pairs_of_arrays_trains_in_parts(name, framework):
+    _, start, split, _ = after_steps(name, framework, 4)
+    assert 0 < np.linalg.norm(split - start) < np.inf
+
+
 def test_pytorchs_running_statistics_are_those_of_the_first_of_four_ranks():
     workload, _, _, ours = after_steps("cifar", "pytorch", 4, count=1)
     model, _ = workload.init_model_fn(KEY)
