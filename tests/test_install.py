@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -24,11 +25,9 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_one_package_with_every_source_file(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"algoray"}
-    for link in (path for path in (ROOT / "algoray").iterdir() if path.is_dir()):
-        files = (
-            path for path in link.rglob("*") if path.is_file() and "__pycache__" not in path.parts
-        )
-        assert {path.relative_to(ROOT).as_posix() for path in files} <= names
+    for folder, _, files in os.walk(ROOT / "algoray", followlinks=True):
+        if (place := Path(folder).relative_to(ROOT)).name != "__pycache__":
+            assert {(place / name).as_posix() for name in files} <= names
 
 
 @pytest.mark.release
