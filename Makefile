@@ -2,8 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = $(BIN)/pytest --durations 10
 TWO_AT_ONCE := --numprocesses 2 --dist loadfile
-# A Ray keeps two cores busy by itself, so these run alone.
-ON_RAY := tests/cluster tests/compat/test_other_nodes.py tests/test_benchmarks.py
 
 .PHONY: setup demo test test-slow test-release test-oldest-ray test-newest-jax a100 lint gpu-check
 
@@ -23,13 +21,11 @@ test: setup
 	$(PYTEST) $(TWO_AT_ONCE)
 
 test-slow: setup
-	$(PYTEST) -m "slow and not release" $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
-	$(PYTEST) -m "slow and not release" $(ON_RAY)
+	$(PYTEST) -m "slow and not release" $(TWO_AT_ONCE)
 
 test-release: setup .venv/xla-cuda
 	command -v pdflatex || apt-get install -qq --yes --no-install-recommends texlive-latex-base
-	$(PYTEST) -m release $(TWO_AT_ONCE) $(addprefix --ignore ,$(ON_RAY))
-	$(PYTEST) -m release $(ON_RAY)
+	$(PYTEST) -m release $(TWO_AT_ONCE)
 	$(MAKE) test-oldest-ray test-newest-jax
 
 # The oldest Ray that is supported, in front of the one that is installed.

@@ -13,15 +13,15 @@ from algoray.runner.spec import ForwardPassMode
 
 FIGURES = Path(__file__).parent / "figures"
 FRAMEWORKS = ("jax", "pytorch")
-# At the full size, JAX takes half a minute to compile each of these.
-_SLOW_TO_COMPILE = ("fastmri", "finewebedu_lm", "imagenet_resnet", "librispeech_deepspeech", "wmt")
+# At the full size, JAX takes 20 to 50 seconds to compile each model whose name begins so.
+_SLOW_TO_COMPILE = ("fastmri", "finewebedu_lm", "imagenet", "librispeech", "wmt")
 
 
 def at_full_size(bases, variants=()):
     """Run a test for each name in each framework; the costly pairs are release tests."""
 
     def case(name, framework):
-        is_costly = name in variants or (framework == "jax" and name in _SLOW_TO_COMPILE)
+        is_costly = name in variants or (framework == "jax" and name.startswith(_SLOW_TO_COMPILE))
         marks = pytest.mark.release if is_costly else pytest.mark.slow
         return pytest.param(name, framework, marks=marks)
 
