@@ -69,5 +69,5 @@ def _take_over(step: TorchStep, stored: Any, container: torch.nn.Module) -> None
                 stored.state[same[rows]] = stored.state.pop(rows)
     vars(optimizer).update(attributes)
     # The step takes each group's rate for its peak until it has set one itself.
-    for group, peak in zip(optimizer.param_groups, step.rates.peaks, strict=False):
-        group[step.rates.key] = peak
+    for group, peak in zip(optimizer.param_groups, step.rates["peaks"], strict=False):
+        group[step.rates["key"]] = peak

@@ -48,7 +48,7 @@ from algoray.algorithms.step.torch_optimizers import (
     split_groups,
     takes_second_derivatives,
 )
-from algoray.algorithms.step.torch_rates import TorchRates
+from algoray.algorithms.step.torch_rates import find_rates, scale_rates
 
 
 def unwrapped(container: torch.nn.Module) -> torch.nn.Module:
@@ -116,10 +116,10 @@ class TorchStep:
             if self.shard != "none":
                 # Fused kernels refuse a mixture of split and plain tensors.
                 split_groups(optimizer, lambda weight: weight.ndim == 0)
-        self.rates = TorchRates(call, self.optimizers)
+        self.rates = find_rates(call, self.optimizers)
         if self.schedulers:
             without_schedule(recipe, call.for_step, f"{call.name} has a scheduler of its own")
-        elif all(peak is None for peak in self.rates.peaks):
+        elif all(peak is None for peak in self.rates["peaks"]):
             without_schedule(recipe, call.for_step, f"{call.name} has no rate")
         self.habits = [first_habit(optimizer) for optimizer in self.optimizers]
         if recipe["create_graph"] is None:
@@ -132,8 +132,8 @@ class TorchStep:
             )
         self.recipe = recipe
         own = call.in_effect(self.workload, self.optimizers)
-        if own["learning_rate"] is None and self.rates.peaks:
-            own["learning_rate"] = self.rates.peaks[0]
+        if own["learning_rate"] is None and self.rates["peaks"]:
+            own["learning_rate"] = self.rates["peaks"][0]
         inner = {
             f"{type(optimizer).__name__}.{name}": value
             for optimizer in self.optimizers
@@ -159,11 +159,11 @@ class TorchStep:
     def state_dict(self) -> dict[str, Any]:
         kept = ("average", "recent_batches", "training_weights", "training_buffers")
         state = {name: getattr(self, name) for name in (*kept, "is_training", "habits")}
-        return {**state, "share": self.rates.share}
+        return {**state, "share": self.rates["share"]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         attributes = dict(state)
-        self.rates.share = attributes.pop("share")
+        self.rates["share"] = attributes.pop("share")
         vars(self).update(attributes)
 
     def update(self, container: torch.nn.Module, batch: Any, rng: Any, step: int) -> None:
@@ -232,7 +232,8 @@ class TorchStep:
         before: dict[Any, torch.Tensor] | None,
     ) -> tuple[Any, Any, Any]:
         """Return the loss, the rate and, in a logged step, each gradient's norm."""
-        rate = self.rates.scale_to(float(share_of_peak(self.recipe, step, self.workload.step_hint)))
+        share = float(share_of_peak(self.recipe, step, self.workload.step_hint))
+        rate = scale_rates(self.rates, self.optimizers, share, self.name)
         first_pass: list[Any] = []
 
         def gradient_pass() -> torch.Tensor:
