@@ -24,7 +24,8 @@ test-slow: setup
 	$(PYTEST) -m "slow and not release" $(TWO_AT_ONCE)
 
 test-release: setup .venv/xla-cuda
-	command -v pdflatex || apt-get install -qq --yes --no-install-recommends texlive-latex-base
+	command -v pdflatex && command -v slurmctld || { apt-get update -qq && \
+		apt-get install -qq --yes --no-install-recommends texlive-latex-base slurmctld slurmd slurm-client munge; }
 	$(PYTEST) -m release $(TWO_AT_ONCE)
 	$(MAKE) test-oldest-ray test-newest-jax
 

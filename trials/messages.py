@@ -114,6 +114,8 @@ class WorkerStatus:
     stack: str = ""
     # Whether the loop has begun, so that a suspension gives a checkpoint.
     training: bool = False
+    # Whether the worker knows of a suspension. If so, and it is not training, it never will.
+    suspending: bool = False
     step: int = 0
     clock_s: float = 0.0
     past_budget: bool = False

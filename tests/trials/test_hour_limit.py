@@ -56,7 +56,7 @@ def test_each_result_changes_what_comes_next():
     assert doubt < doubt_after_miss and likely_s < likely_after_miss_s
 
 
-@pytest.mark.release
+@pytest.mark.slow
 def test_a_sweep_that_its_limit_stops_twice_ends_with_the_trials_of_an_unlimited_one(tmp_path):
     steps = tmp_path / "steps"
     path = submission(tmp_path / "code", "pytorch_sharded", COUNTED.format(path=str(steps)))

@@ -68,9 +68,14 @@ class Monitor:
             raise failed[0].failure or AlgorayError()
         if self.done:
             return
-        if self.control.abort or (self.control.suspend and not self.statuses[0].training):
+        if self.control.abort or (self.control.suspend and self._has_nothing_to_save()):
             raise SuspendedError("Stopped.")
         self._check_progress()
+
+    def _has_nothing_to_save(self) -> bool:
+        """A leader that has not yet heard of the suspension may have begun since its status."""
+        leader = self.statuses[0]
+        return not leader.training and (leader.suspending or not leader.pid)
 
     def send_control(self, control: Control) -> None:
         if (control := self.control | control) != self.control:

@@ -88,6 +88,9 @@ def train(plan: Plan, start: Start, context: WorkerContext) -> None:
         trainer.mark(training.runner.state)
         context.enter("training")
         context.describe = status.describe
+        # The driver may have been told that there is nothing to save, and be ending the attempt.
+        if any(peers.gather(context.control.suspend)):
+            raise SuspendedError(f"Stopped at step {progress.step}.")
         try:
             loop.run()
         except SuspendedError:

@@ -123,6 +123,7 @@ class _Heartbeat:
             unix_s=time.time(),
             phase=context.phase,
             phases_entered=context.phases_entered,
+            suspending=context.control.suspend,
             warnings=context.warnings,
             new_lines=tuple(self.lines.popleft() for _ in range(len(self.lines))),
             **ending,
