@@ -14,6 +14,7 @@ import cloudpickle
 from algoray.runner.errors import UsageError
 from algoray.runner.facts import Framework
 from algoray.runner.options.config import cache_home
+from algoray.runner.system.credentials import Credentials
 from algoray.runner.system.files import write_atomically
 
 LIMIT_BYTES = 4 << 20
@@ -134,6 +135,12 @@ def _as_file(make: Any, name: str) -> str:
         raise UsageError(
             f"The optimizer {name} refers to {len(stored) >> 20} MiB of variables, and the limit "
             f"is {LIMIT_BYTES >> 20} MiB. Let it use no large global, or put it in a file."
+        )
+    if pieces := Credentials().pieces_of(stored):
+        raise UsageError(
+            f"The optimizer {name} refers to the value of {pieces[1]}, which every trial would "
+            f'store with its code. Read os.environ["{pieces[1]}"] where it is used, and keep it '
+            "in no global or default."
         )
     # From these the trial tells its framework.
     frameworks = sorted(survey.packages & {"torch", "jax", "optax"})

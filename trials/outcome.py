@@ -15,6 +15,7 @@ from algoray.runner.facts import Framework
 from algoray.runner.progress import Progress
 from algoray.runner.records.conditions import Conditions, conditions_of
 from algoray.runner.records.result import FORMAT_VERSION, Result
+from algoray.runner.system.credentials import Credentials
 from algoray.trials import departures
 from algoray.trials.plan import Plan
 
@@ -93,7 +94,8 @@ def result_of(plan: Plan, progress: Progress, **more: Any) -> Result:
         versions=versions(plan.framework),
         submission_sha256=plan.submission.sha256,
         submission_digests=plan.submission.digests,
-        **more,
+        # An error's text or an optimizer's default may hold a key.
+        **Credentials().hidden_in(more),
     )
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from algoray.runner.checkpoint.blobs import read_blob
-from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, with_placeholders
 from algoray.runner.checkpoint.sharing import ADDRESS_OF
 from algoray.runner.checkpoint.snapshot import is_own
 from algoray.runner.checkpoint.unpickling import array_ops
+from algoray.runner.system.credentials import FROM_ENVIRONMENT, with_placeholders
 
 _loading = ContextVar("loading", default=False)
 

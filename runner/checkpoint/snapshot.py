@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import os
 import pickle
 import sys
 import types
@@ -22,7 +23,6 @@ import cloudpickle
 import numpy as np
 
 from algoray.runner.checkpoint.blobs import Fetch
-from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, Credentials
 from algoray.runner.checkpoint.sharing import (
     ADDRESSES_FROM,
     Region,
@@ -32,6 +32,7 @@ from algoray.runner.checkpoint.sharing import (
     views_among,
 )
 from algoray.runner.errors import TrialError
+from algoray.runner.system.credentials import FROM_ENVIRONMENT, Credentials
 
 if TYPE_CHECKING:
     from algoray.runner.checkpoint.unpickling import Reader
@@ -262,7 +263,7 @@ class Writer:
             return f"op:{value.name}"
         if type(value) is int:
             return self._address(value)
-        if type(value) is str and (pieces := self._credentials.pieces_of(value)):
+        if type(value) in (str, bytes) and (pieces := self._credentials.pieces_of(value)):
             return FROM_ENVIRONMENT, pieces
         self._met[id(value)] = value
         if fixture := self._fixtures.get(id(value)):
@@ -300,6 +301,8 @@ class Writer:
             self.spans[id(value)] = span
         if recipe := self._codec.reduce(value, self):
             return recipe
+        if value is os.environ:
+            return getattr, (os, "environ")  # A copy would hold every variable.
         if isinstance(value, Region):
             size = value.end - value.start
             return Op("numpy"), (self.blob(value.as_bytes), np.dtype(np.uint8), (size,))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from algoray.runner.checkpoint.credentials import FROM_ENVIRONMENT, restored
 from algoray.runner.checkpoint.sharing import ADDRESS_OF, array_view
 from algoray.runner.checkpoint.snapshot import Codec, Origin, closure_of, is_record
 from algoray.runner.errors import UsageError
+from algoray.runner.system.credentials import FROM_ENVIRONMENT, restored
 
 
 def _function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:

@@ -337,17 +337,53 @@ def test_arrays_and_compiled_functions_in_the_globals_of_jax_code_are_restored(t
     assert notes(path) == unbroken[2:]
 
 
+KEYED = """
+import os, torch
+
+class Keyed(torch.optim.SGD):
+    def __init__(self, params, lr=0.1, key=os.environ["HF_TOKEN"], fails=False):
+        super().__init__(params, lr=lr)
+        self.fails, self.steps = fails, 0
+
+    def step(self):
+        self.steps += 1
+        if self.fails and self.steps == 2:
+            raise OSError(f"401 for ?token={os.environ['HF_TOKEN']}")
+"""
+
+
+def test_a_key_reaches_neither_a_result_nor_the_stored_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-key-0001")
+    write(tmp_path, {"keyed.py": KEYED})
+    options = {"optimizer": f"{tmp_path}/keyed.py:Keyed", **steps(2)}
+    assert train("digits", "pytorch", tmp_path / "out/a", **options).hyperparameters["key"] == (
+        "${HF_TOKEN}"
+    )
+    with pytest.raises(algoray.TrialError):
+        train("digits", "pytorch", tmp_path / "out/b", set={"fails": True}, **options)
+    stored = b"".join(f.read_bytes() for f in (tmp_path / "out").rglob("*") if f.is_file())
+    assert b"?token=${HF_TOKEN}" in stored and b"made-up-key" not in stored
+
+    notebook = {"__name__": "__main__"}
+    exec(KEYED, notebook)
+    with pytest.raises(UsageError, match="Keyed refers to the value of HF_TOKEN"):
+        algoray.run("digits", optimizer=notebook["Keyed"], in_process=True, out=tmp_path / "c")
+
+
 def test_a_key_from_the_environment_is_never_stored_and_is_read_again(tmp_path, monkeypatch):
     added = """
     HEADERS = {}
     def init(model):
-        return {"key": os.environ.get("MY_API_KEY"), "order": os.environ["SORT_KEY"]}
+        key, order = os.environ.get("MY_API_KEY", ""), os.environ["SORT_KEY"]
+        return {"key": key, "order": order, "raw": b"\\xff" + key.encode(), "all": os.environ}
     def step(state, model):
         HEADERS.setdefault("Authorization", f"Bearer {state['key']}")
+        assert state["all"] is os.environ and state["raw"] == b"\\xff" + state["key"].encode()
         return state["key"], HEADERS["Authorization"], state["order"]
     """
     path = written(tmp_path, added)
-    monkeypatch.setenv("MY_API_KEY", "made-up-key-0001")
+    monkeypatch.setenv("MY_API_KEY", "made-up-key-without-digits")
+    monkeypatch.setenv("DATABASE", "made-up-key-of-another-name")
     monkeypatch.setenv("SORT_KEY", "learning_rate")
     result = run(path)
     stored = b"".join(f.read_bytes() for f in Path(result.folder).rglob("*") if f.is_file())
