@@ -11,6 +11,7 @@ from algoray import api
 from algoray.cli.options import Repeated, Switch, output_kept_for_json, with_options
 from algoray.cli.tables import print_table, shown_state
 from algoray.runner.errors import TrialError
+from algoray.runner.wording import counted
 from algoray.trials.sweep.config import SweepConfig
 
 if TYPE_CHECKING:
@@ -220,6 +221,7 @@ def _print_results(found: "SweepResult") -> None:
         print("The rest of the sweep lacks its data. Prepare that, and carry on with --resume.")
     else:
         way = "a higher limit and --resume" if found.left_out else "--resume"
-        print(f"{found.stopped_by} stopped it with {left} trials unfinished. Carry on with {way}.")
+        unfinished = counted(left, "trial")
+        print(f"{found.stopped_by} stopped it with {unfinished} unfinished. Carry on with {way}.")
     if any(each.share_of_doubt is not None for each in found.left_out):
         print(f"Estimate its place: {score} --against leaderboard")

@@ -116,6 +116,12 @@ def run_sweep(configs: Sequence[SweepConfig], *, quiet: bool = False) -> SweepRe
                 each = dataclasses.replace(each, local=False)  # Nor are its packages needed yet.
             opened[name] = WorkloadFolders(each, workload, stack, name, leading.get(workload))
             leading.setdefault(workload, opened[name])
+            if workload in unprepared and opened[name].replaces:
+                raise UsageError(
+                    f"--overwrite would remove the trials of {name}, which cannot be run again, "
+                    f"since its data is not prepared in {config.data_dir}. Prepare it, give "
+                    "--data-dir, or leave that workload out."
+                )
         folders = [opened[name] for name in groups]
         trials = [trial for workload in folders for trial in workload.trials]
         gpus, at_once = likely_hardware(config)
@@ -256,19 +262,28 @@ def _run(
             digest = hashlib.sha256(f"{[(d.name, d.workloads) for d in sweeps]}".encode())
             name = f"{sweeps[0].name}-{config.framework}-{digest.hexdigest()[:8]}"
             tune_all(scheduler, name, layout, packages_of(sweeps))
+    way_on = _way_on(config, folders)
     if signals.number:
-        raise interrupts.Interrupted(signals.number, f"Stopped. {_way_on(config)}")
+        raise interrupts.Interrupted(signals.number, f"Stopped. {way_on}")
     if scheduler.mistake:
         raise scheduler.mistake
     if scheduler.stopped_by == "nodes":
         raise WorkerLostError(
             f"No trial could get {layout} within {config.wait_for_nodes or WAIT_S:g} s "
-            "(--wait-for-nodes). Free or add nodes, then carry on with --resume."
+            f"(--wait-for-nodes). Free or add nodes. {way_on}"
         )
+    has_failed = any(trial.state == "failed" for trial in scheduler.trials)
+    if any(each.replaces for each in folders) and not has_failed:
+        raise UsageError(f"{scheduler.stopped_by or '--max-gpu-hours'} is too low. {way_on}")
     return scheduler
 
 
-def _way_on(config: SweepConfig) -> str:
+def _way_on(config: SweepConfig, folders: Sequence[WorkloadFolders]) -> str:
+    if kept := dict.fromkeys(each.name for each in folders if each.replaces):
+        return (
+            f"No new trial of {', '.join(kept)} has taken a step, so the earlier trials are still "
+            "there. To replace them, give --overwrite again."
+        )
     if config.keep_checkpoints:
         return "Carry on with --resume."
     return "--resume keeps the finished trials, and starts the others again from step 0."

@@ -153,6 +153,25 @@ def test_overwrite_keeps_old_results_from_a_typo_and_from_a_live_trial(sweep, tm
     assert old == {path: path.read_bytes() for path in old}
 
 
+def test_a_resume_never_takes_the_trials_that_an_overwrite_was_to_replace(sweep, tmp_path):
+    records = tmp_path / "out/mine/study_0/digits_pytorch/.sweep"
+    old, hours = sweep(1, studies=1).trials, (records / "usage.json").read_text()
+
+    def stop_an_overwrite():
+        with pytest.raises(UsageError, match=r"earlier trials are still there.*--overwrite again"):
+            sweep(1, studies=1, overwrite=True, time_limit=1e-6)
+        with pytest.raises(UsageError, match=r"give --overwrite again.*delete .*overwrite_pending"):
+            sweep(1, studies=1, resume=True)
+
+    stop_an_overwrite()
+    assert (records / "usage.json").read_text() == hours
+    (records / "overwrite_pending").unlink()
+    assert sweep(1, studies=1, resume=True).trials == old
+    stop_an_overwrite()
+    new = sweep(1, studies=1, overwrite=True).trials
+    assert sweep(1, studies=1, resume=True).trials == new != old
+
+
 def test_no_prune_runs_what_was_pruned(sweep):
     options = {"studies": 1, "seed": 0, "eval_period": None, "eval_every_steps": 1}
     assert [t.status for t in sweep(2, 40, **options).trials] == ["reached", "pruned"]
@@ -175,3 +194,6 @@ def test_an_overwrite_that_is_stopped_leaves_no_old_trial_for_a_resume_to_find(t
         "digits mnist", "pytorch", path, overwrite=True, max_gpu_hours=1.5 / 3600, **options
     )
     assert stopped.stopped_by and not list(tmp_path.rglob("result.json"))
+    # Nor do the old trials' hours count, on the workload that it never got to.
+    held_s = [json.loads(file.read_text())["device_s"] for file in tmp_path.rglob("usage.json")]
+    assert min(held_s) == 0 < max(held_s)

@@ -27,6 +27,8 @@ from algoray.trials.sweep.usage import DeviceTime
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
+# It stands while the trials that `--overwrite` was to replace are still there.
+_PENDING = "overwrite_pending"
 
 
 def _record_folder(sweep: SweepPlan, workload: str) -> str:
@@ -62,6 +64,12 @@ class WorkloadFolders:
                 f"{used} holds results already. Add --resume to carry on, or --overwrite to "
                 f"replace all trials of {workload}, or choose another --out."
             )
+        if config.resume and _PENDING in self.store.names() and any(self._existing()):
+            raise UsageError(
+                f"Cannot resume the sweep of {workload}: the last --overwrite stopped before it "
+                f"had replaced the trials of {sweep.name}. To replace them, give --overwrite "
+                f"again. To keep them, delete {storage.join(self.store.location, _PENDING)}."
+            )
         self.seed: int = self._resolve_seed(like.seed if like else secrets.randbits(31))
         # Whether old trials are still there, to be removed once a new one has taken a step.
         self.replaces = False
@@ -72,7 +80,7 @@ class WorkloadFolders:
         begun = self._begun() if config.resume else {}
         self.trials: list[SweepTrial] = [self._read(p, begun) for p in self._plans(begun, like)]
         self._prune_afresh()
-        self.device_time = DeviceTime(self.store, 0.0)
+        self.device_time = DeviceTime(self.store, 0.0, withheld=self.replaces)
         if config.resume:
             self.device_time = DeviceTime.so_far(self.store, [t for t in self.trials if t.begun])
         stack.callback(self.device_time.close)
@@ -179,6 +187,11 @@ class WorkloadFolders:
             if trial.planned not in real and trial.planned not in kept and not by_scheduler:
                 trial.result, trial.was_pruned = None, True
 
+    def announce_overwrite(self) -> None:
+        """Keep a later `--resume` from taking the old trials for this sweep's."""
+        with writing(self.store.location):
+            self.store.write(_PENDING, "")
+
     def begin(self, keep: SweepTrial | None = None) -> None:
         """Record the sweep, and remove the old trials but for the one that `keep` has replaced."""
         for location in list(self._existing()) if keep else ():
@@ -187,6 +200,9 @@ class WorkloadFolders:
         self.replaces = False
         with writing(self.store.location):
             self.store.write(_RECORD, strict_json(self._record()))
+            self.store.remove(_PENDING)
+        if not self._sweep.config.resume:
+            self.device_time.replace_stored()
 
     def _record(self) -> dict[str, Any]:
         record = {"format_version": FORMAT_VERSION, "seed": self.seed, **self._sweep.outline()}

@@ -81,7 +81,9 @@ class SweepScheduler:
             self._folders[trial] for trial in self.trials if trial.plan.config.time_scale == "auto"
         }
         for workload in self.workloads:
-            if workload.trials and not workload.replaces:
+            if workload.replaces:
+                workload.announce_overwrite()
+            elif workload.trials:
                 workload.begin()
         for trial in self.trials:
             if trial.result:

@@ -20,8 +20,9 @@ _WRITE_EVERY_S = 2.0
 class DeviceTime:
     """The stored figure runs a moment ahead of the trials, so that a kill forgets nothing."""
 
-    def __init__(self, store: storage.Store, held_s: float) -> None:
-        self._store = store
+    def __init__(self, store: storage.Store, held_s: float, *, withheld: bool = False) -> None:
+        """A count that is `withheld` leaves the stored one to the old trials, while they last."""
+        self._store, self._withheld = store, withheld
         self.held_s = held_s
         self._stored_s = held_s
         self._written_at = -math.inf
@@ -47,11 +48,19 @@ class DeviceTime:
         if devices and time.monotonic() - self._written_at >= _WRITE_EVERY_S:
             self._write(self.held_s + devices * _WRITE_EVERY_S)
 
+    def replace_stored(self) -> None:
+        """Store this count in the place of an earlier sweep's."""
+        self._withheld = False
+        self._write(self.held_s)
+        self._written_at = -math.inf  # A trial that is running needs the figure ahead of it.
+
     def close(self) -> None:
         if self._stored_s != self.held_s:
             self._write(self.held_s)
 
     def _write(self, device_s: float) -> None:
+        if self._withheld:
+            return
         self._written_at = time.monotonic()
         content = strict_json({"format_version": FORMAT_VERSION, "device_s": device_s})
         # The scheduler must go on steering through an outage, and the next write makes up for it.
