@@ -95,6 +95,23 @@ def test_workloads_without_data_are_left_out_only_under_a_limit(tmp_path, capsys
         assert "algoray data prepare fastmri --source PATH" in printed
 
 
+def test_an_overwrite_removes_no_trials_that_it_lacks_the_data_to_run_again(tmp_path):
+    options = {"studies": 1, "max_steps": 1, "out": tmp_path / "out", "data_dir": tmp_path, **HERE}
+    path = submission(tmp_path / "code", "idle", "")
+    algoray.sweep("digits mnist", "pytorch", path, synthetic=True, **options)
+    with pytest.raises(UsageError, match="would remove the trials of mnist"):
+        algoray.sweep("digits mnist", "pytorch", path, overwrite=True, max_gpu_hours=1, **options)
+    assert len(list(tmp_path.rglob("result.json"))) == 2
+
+
+def test_a_plan_of_one_study_leaves_the_score_in_doubt_and_prunes_nothing(tmp_path):
+    options = {"studies": 1, "max_gpu_hours": 5000, "out": tmp_path, "data_dir": tmp_path}
+    plan = algoray.sweep("all", dry_run=True, **options)
+    before, after = plan.forecast.score_widths
+    assert len(plan.forecast.trials) == 9 and 0.05 < after < before
+    assert plan.expected_gpu_hours == pytest.approx(0.84 * plan.worst_case_gpu_hours)
+
+
 def test_a_plan_needs_no_gpu_and_no_data_and_its_hours_follow_the_cards(tmp_path):
     def plan(**more):
         return algoray.sweep("all", dry_run=True, out=tmp_path / "out", data_dir=tmp_path, **more)

@@ -37,6 +37,8 @@ class Subject:
     scale: float = 1.0
     # Whether the trials are like the known ones, so that the forecast tells how long they take.
     timed: bool = True
+    # The studies that a score needs, and that the sweep has not been asked for.
+    absent: Collection[int] = ()
 
 
 @dataclass
@@ -153,7 +155,7 @@ class CappedChooser(Chooser):
         for name in self._stale & self.subjects.keys():
             subject = self.subjects[name]
             attempts = [self._attempt(trial, subject.scale) for trial in self._trials[name]]
-            subject.forecast.observe(subject.workload, attempts)
+            subject.forecast.observe(subject.workload, [*attempts, *map(Attempt, subject.absent)])
         self._stale.clear()
 
     def _attempt(self, trial: PlannedTrial, scale: float) -> Attempt:

@@ -52,11 +52,14 @@ def rates(config: SweepConfig, plans: Sequence[Plan], devices: float) -> dict[st
     return {workload: rate_of(plan) for workload, plan in firsts.items()}
 
 
-def expected_share(config: SweepConfig) -> float:
+def expected_share(config: SweepConfig, plans: Sequence[Plan]) -> float:
     """Return the share of the worst case that a submission like the published ones takes."""
     if not config.stop_at_target:
         return 1.0
-    return _OF_BUDGET * (_GIVEN_UP if config.give_up else _PRUNED if config.prunes else 1.0)
+    # Only a rival in its study, or a median that two other studies set, can stop a trial.
+    has_rivals = any(plan.config.study > 1 or (plan.config.trial or 1) > 1 for plan in plans)
+    pruned = _PRUNED if config.prunes and has_rivals else 1.0
+    return _OF_BUDGET * pruned * (_GIVEN_UP / _PRUNED if config.give_up else 1.0)
 
 
 def longest_s(plan: Plan) -> float:

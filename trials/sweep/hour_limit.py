@@ -9,6 +9,7 @@ import pydantic
 
 from algoray.runner.records.result import Result
 from algoray.runner.wording import counted
+from algoray.scoring.rank import leaderboard
 from algoray.scoring.rank.forecast import Attempt, Forecast
 from algoray.scoring.rank.outlook import published_prior
 from algoray.trials.folder.trial_folder import TrialFolder
@@ -143,7 +144,9 @@ def _subjects(config: SweepConfig, trials: Sequence[SweepTrial]) -> dict[str, Su
     if not (scored and config.stop_at_target) or config.repeats or config.objective:
         return {}
     prior = published_prior(config.ruleset)
-    untried = [Attempt(study) for study in sorted({trial.planned.study for trial in trials})]
+    studies = {trial.planned.study for trial in trials}
+    absent = sorted(set(range(leaderboard.published_group().version.studies)) - studies)
+    untried = [Attempt(study) for study in (*sorted(studies), *absent)]
     names = {trial.plan.name for trial in scored}
     forecasts = {name: Forecast(prior, untried, name) for name in names}
     return {
@@ -152,6 +155,7 @@ def _subjects(config: SweepConfig, trials: Sequence[SweepTrial]) -> dict[str, Su
             trial.workload,
             scale=prior.workloads[trial.workload].limit / trial.planned.budget_s,
             timed=_is_like_the_published(trial.plan),
+            absent=absent,
         )
         for trial in scored
     }

@@ -169,10 +169,11 @@ def summarise(
     found = {
         name: _workload(own, Objective.of(config, own[0].plan)) for name, own in groups.items()
     }
-    rates = costs.rates(config, [trial.plan for trial in trials], gpus)
+    plans = [trial.plan for trial in trials]
+    rates = costs.rates(config, plans, gpus)
     budgets_h = [t.planned.budget_s * rates[t.workload].device_s / 3600 for t in trials]
     longest_h = [costs.longest_s(t.plan) * rates[t.workload].device_s / 3600 for t in trials]
-    share = costs.expected_share(config)
+    share = costs.expected_share(config, plans)
     expected_h = sum(
         min(share * whole, most) for whole, most in zip(budgets_h, longest_h, strict=True)
     )
