@@ -208,4 +208,4 @@ def test_the_slurm_job_checkpoints_at_the_warning_requeues_itself_and_resumes(ma
     finish(machine.popen("scancel", "--batch", "--signal=USR1", job))
     result = Result.read(wait_for("results/*/*/*/*/result.json").parent)
     assert (result.steps, result.preemption_count) == (900, 1)
-    assert int(re.search(r"Stopped at step (\d+)", wait_for("*.out").read_text())[1]) > 20
+    assert int(re.search(r"checkpoint at step (\d+)", wait_for("*.out").read_text())[1]) > 20
