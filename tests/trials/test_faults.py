@@ -93,9 +93,9 @@ def test_a_signal_to_the_whole_job_gives_a_checkpoint_though_its_reader_is_gone(
         f"run digits --framework pytorch --submission {path} --eval-period 999 --budget 999 {where}"
     )
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        [sys.executable, "-m", "algoray", *flags.split()], cwd=tmp_path, **streams
-    ) as job:
+    # The tests themselves may run under nohup, which the command would respect.
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "algoray", *flags.split()]
+    with subprocess.Popen(command, cwd=tmp_path, **streams) as job:
         try:
             while not (tmp_path / "there").exists():
                 assert job.poll() is None, job.stdout.read()
