@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from algoray.datasets.mapping import map_table
+from algoray.datasets.mapping import map_table, read_ahead
 from algoray.runner.errors import NotPreparedError, UsageError
 from algoray.runner.system.files import checksum, require_version, write_atomically
 
@@ -91,10 +91,11 @@ class Column:
     def span(self, start: int, stop: int) -> list[NDArray[Any]]:
         """Return views that together hold these consecutive rows."""
         first, last = np.searchsorted(self.starts, [start, stop - 1], side="right") - 1
-        return [
+        views = (
             self.chunks[home][max(start - self.starts[home], 0) : stop - self.starts[home]]
             for home in range(first, last + 1)
-        ]
+        )
+        return [read_ahead(view) for view in views]
 
     def whole(self) -> NDArray[Any]:
         """Return all rows as one array, in memory if they lie in several chunks."""

@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 # Python offers it only for its own maps, each of which holds a file descriptor.
 _madvise = ctypes.CDLL(None).madvise
@@ -16,9 +18,14 @@ def _advise(address: int, size: int, advice: int) -> None:
     _madvise(address - slack, slack + size, advice)
 
 
-def read_ahead(address: int, size: int) -> None:
-    """Ask the system to fetch these mapped bytes, without waiting for them."""
-    _advise(address, size, mmap.MADV_WILLNEED)
+def read_ahead(values: NDArray[Any]) -> NDArray[Any]:
+    """Ask the system to fetch this mapped array, and return it without waiting.
+
+    A page that is touched unannounced brings the disk's whole read-ahead window with it, which may
+    be megabytes.
+    """
+    _advise(values.ctypes.data, values.nbytes, mmap.MADV_WILLNEED)
+    return values
 
 
 def map_table(path: Path) -> pa.Table:

@@ -43,7 +43,7 @@ class Ragged:
     def read_ahead(self, positions: NDArray[np.int64]) -> None:
         """Ask the system to fetch these rows from the disk, side by side and without waiting."""
         for row in self.rows(positions):
-            mapping.read_ahead(row.ctypes.data, row.nbytes)
+            mapping.read_ahead(row)
 
     def padded(self, positions: NDArray[np.int64], width: int) -> NDArray[Any]:
         """Return these rows as one array, with zeros on the right."""

@@ -13,6 +13,7 @@ from algoray.datasets import order
 from algoray.datasets.cache import Cache, Column
 from algoray.datasets.fastmri import kspace
 from algoray.datasets.fastmri.preparing import CORPUS
+from algoray.datasets.mapping import read_ahead
 from algoray.datasets.rows import RowSource
 from algoray.runner.data import STORED_SPLITS, Batch, BatchShard, Source, Split
 
@@ -89,7 +90,7 @@ class _Stored(_Slices):
 
     def training_slice(self, position: int) -> _Slice:
         row = self.finished("train", position)
-        flat = self._kspace[position].values.to_numpy()
+        flat = read_ahead(self._kspace[position].values.to_numpy())
         return flat.view(np.complex64).reshape(-1, kspace.SIDE), row["target"], row["volume_max"]
 
 

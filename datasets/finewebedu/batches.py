@@ -35,16 +35,13 @@ class _Stream:
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[NDArray[np.uint16]]:
+    def pieces(self, start: int, stop: int) -> Iterator[NDArray[np.uint16]]:
         while start < stop:
             document = self._starts.searchsorted(start, "right") - 1
             count = min(stop, self._starts[document + 1]) - start
             home = self._homes[document] + start - self._starts[document]
             yield from self._tokens.span(home, home + count)
             start += count
-
-    def read(self, start: int, stop: int) -> NDArray[np.uint16]:
-        return np.concatenate(list(self._pieces(start, stop)))
 
 
 class _Sequences(RowSource):
@@ -59,8 +56,9 @@ class _Sequences(RowSource):
 
     def read(self, split: Split, positions: NDArray[np.int64]) -> Batch:
         size, stream = self._data.length + 1, self._streams[split]
-        rows = [stream.read(start, start + size) for start in positions * size]
-        rows_BT = np.array(rows, np.int32) % self._data.vocabulary
+        # All pieces are asked for before the first is read, so the disk fetches them side by side.
+        rows = [list(stream.pieces(start, start + size)) for start in positions * size]
+        rows_BT = np.array([np.concatenate(row) for row in rows], np.int32) % self._data.vocabulary
         inputs_BT, targets_BT = rows_BT[:, :-1].copy(), rows_BT[:, 1:].copy()
         weights_BT = np.ones(inputs_BT.shape, np.float32)
         return {"inputs": inputs_BT, "targets": targets_BT, "weights": weights_BT}

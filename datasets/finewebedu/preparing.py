@@ -39,10 +39,7 @@ def document_lengths(cache: Cache, split: str) -> NDArray[np.int64]:
 
 
 def _lengths(shard: pa.Table) -> NDArray[np.int64]:
-    chunks = [chunk.to_numpy() for chunk in shard["length"].chunks]
-    # Read unannounced, each of these small arrays would bring a read-ahead window of tokens.
-    for chunk in chunks:
-        mapping.read_ahead(chunk.ctypes.data, chunk.nbytes)
+    chunks = [mapping.read_ahead(chunk.to_numpy()) for chunk in shard["length"].chunks]
     return np.concatenate(chunks, dtype=np.int64)
 
 

@@ -1,4 +1,4 @@
-"""What data takes of a disk: room that is checked before any work, and bytes read at opening."""
+"""What data takes of a disk: room that is checked before any work, and the bytes that are read."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from algoray.datasets import preparation, unpacking
-from algoray.datasets.cache import Cache
+from algoray.datasets.cache import Cache, Column
 from algoray.datasets.corpus import MODULES, find_corpus
 from algoray.runner.errors import UsageError
 from benchmarks import cold_cache
@@ -48,10 +48,15 @@ def test_status_gives_the_sizes_of_what_is_missing(say):
     assert details["criteo1tb"].startswith("494 GB, from 276 GB: algoray data prepare criteo1tb")
 
 
-def test_opening_a_shard_fetches_little_more_than_its_headers(tmp_path):
+def test_a_shard_fetches_little_more_than_its_headers_and_the_rows_that_are_read(tmp_path):
     block = cold_cache.to_table({"row": cold_cache.zeros("u1", 68_000, 113)})
     entry = cold_cache.write_shard(tmp_path / "train.arrow", "train", [block] * 200)
     cache = Cache(tmp_path, "criteo1tb", 1, (entry,), (), {})
     cold_cache.drop_from_memory(cache)
-    assert len(cache.shard(entry)) == 200 * 68_000
-    assert cold_cache.bytes_in_memory(cache) < 200 * 16_000
+    column = Column(cache.shard(entry)["row"])
+    assert len(column) == 200 * 68_000
+    headers = cold_cache.bytes_in_memory(cache)
+    assert headers < 200 * 16_000
+    for start in range(30_000, len(column), 680_000):
+        assert not any(rows.any() for rows in column.span(start, start + 100))
+    assert cold_cache.bytes_in_memory(cache) - headers < 2 * 20 * 100 * 113
