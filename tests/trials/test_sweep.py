@@ -68,6 +68,7 @@ def test_a_time_limit_checkpoints_and_a_resume_goes_on_from_there(sweep):
     sweep(1, studies=1, name="warm")
     stopped = sweep(400, studies=1, time_limit="1.5s", eval_period=0.5)
     assert not stopped.trials and sweep.started() == [1, 400]
+    assert [row["status"] for row in stopped.table] == ["unfinished"]
     (trial,) = sweep(400, studies=1, eval_period=0.5, resume=True).trials
     assert (trial.status, trial.preemption_count) == ("reached", 1)
     assert not Path(trial.config["submission"]).with_name("notes_0.jsonl").exists()

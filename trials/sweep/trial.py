@@ -67,7 +67,12 @@ class SweepTrial:
     def state(self) -> str:
         if self.judged_by and self.result and self.result.ended_by == "max_steps":
             return "done"
-        return self.result.status if self.result else "running" if self.running else "waiting"
+        if self.result:
+            return self.result.status
+        if self.running:
+            return "running"
+        has_run = self.status.pid or (self.begun and not self.was_pruned)
+        return "unfinished" if has_run else "waiting"
 
     def read_evaluations(self) -> list[Row]:
         """Return a finished trial's rows: from their file if that is whole, else a checkpoint."""
