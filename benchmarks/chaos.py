@@ -1,7 +1,7 @@
 """Does to a sweep what machines, schedulers and users do, and checks that nothing was lost.
 
 The faults come at seeded random moments. The sweep's trials must end with the weights and the rows
-of an undisturbed one.
+of an undisturbed one. A trial that is deleted must have the first of those rows.
 """
 
 import argparse
@@ -53,6 +53,27 @@ FAULTS = {"driver": 2, **dict.fromkeys(SIGNALS, 1), "deleted trial": 1, "code ed
 SIZES = "1e-4", "1e-3"
 SERVERS = {"s3": LocalS3, "gs": LocalGcs}
 TRIALS = [f"study_{study}/digits_%s/trial_{trial}" for study in (0, 1) for trial in (1, 2)]
+Row = dict[str, str]
+
+
+def read_rows(trial: str) -> list[Row]:
+    with storage.opened(trial) as store:
+        return list(csv.DictReader((store.read("measurements.csv") or b"").decode().splitlines()))
+
+
+def read_result(trial: str) -> dict[str, Any]:
+    with storage.opened(trial) as store:
+        return json.loads(store.read("result.json") or b"{}")
+
+
+def count_differences(wanted: list[Row], found: list[Row]) -> int:
+    """Return how many rows are missing, changed or there twice."""
+
+    def counted(rows: list[Row]) -> collections.Counter[tuple[str, ...]]:
+        kept = ("global_step", "loss", "validation/loss")
+        return collections.Counter(tuple(row.get(name, "") for name in kept) for row in rows)
+
+    return (counted(wanted) - counted(found)).total() + (counted(found) - counted(wanted)).total()
 
 
 class Sweep:
@@ -64,6 +85,8 @@ class Sweep:
             storage.join(out, "mine", *(t % options.framework).split("/")) for t in TRIALS
         ]
         self.driver: subprocess.Popen[bytes] | None = None
+        # The number and the rows of each trial that was deleted, which earlier faults have met.
+        self.deleted: list[tuple[int, list[Row]]] = []
 
     def start(self) -> subprocess.Popen[bytes]:
         options = self._options
@@ -116,7 +139,9 @@ class Sweep:
             self.driver.wait()
             if fault == "deleted trial":
                 self.write(edited=False)  # The trial may hold the only stored copy.
-                with storage.opened(rng.choice(self._having("config.json"))) as store:
+                trial = rng.choice(self._having("config.json"))
+                self.deleted.append((self.trials.index(trial), read_rows(trial)))
+                with storage.opened(trial) as store:
                     store.remove("")
         elif (
             victims := [top]
@@ -127,18 +152,6 @@ class Sweep:
         else:
             return False
         return True
-
-    def records(self) -> list[tuple[dict[str, Any], list[tuple[str, ...]]]]:
-        found = []
-        for trial in self.trials:
-            with storage.opened(trial) as store:
-                text = (store.read("measurements.csv") or b"").decode()
-                kept = ("global_step", "loss", "validation/loss")
-                rows = [
-                    tuple(row[name] for name in kept) for row in csv.DictReader(text.splitlines())
-                ]
-                found.append((json.loads(store.read("result.json") or b"{}"), rows))
-        return found
 
 
 def disturb(
@@ -218,20 +231,24 @@ def main() -> None:
         # The command that the last fault met may still fail; the next one must not.
         if chaos.driver and chaos.driver.wait() and chaos.start().wait():
             sys.exit("The sweep keeps failing.")
-        pairs = list(zip(calm.records(), chaos.records(), strict=True))
-    counts = [
-        (collections.Counter(wanted), collections.Counter(found))
-        for (_, wanted), (_, found) in pairs
+        wanted, found = ([read_rows(trial) for trial in sweep.trials] for sweep in (calm, chaos))
+        results = [
+            (read_result(a), read_result(b)) for a, b in zip(calm.trials, chaos.trials, strict=True)
+        ]
+    rows = list(zip(wanted, found, strict=True))
+    rows += [(wanted[number][: len(so_far)], so_far) for number, so_far in chaos.deleted]
+    preemptions = [result.get("preemption_count", 0) for _, result in results]
+    preemptions += [
+        max((int(row["preemption_count"] or 0) for row in so_far), default=0)
+        for _, so_far in chaos.deleted
     ]
     figures = {
         "faults": dict(struck),
-        "trials": len(pairs),
-        "trials_lost": sum(
-            a["weights_digest"] != b.get("weights_digest") for (a, _), (b, _) in pairs
-        ),
-        "rows": sum(wanted.total() for wanted, _ in counts),
-        "rows_lost_or_doubled": sum(((a - b) + (b - a)).total() for a, b in counts),
-        "preemptions": sum(result.get("preemption_count", 0) for _, (result, _) in pairs),
+        "trials": len(results),
+        "trials_lost": sum(a["weights_digest"] != b.get("weights_digest") for a, b in results),
+        "rows": sum(len(expected) for expected, _ in rows),
+        "rows_lost_or_doubled": sum(count_differences(*pair) for pair in rows),
+        "preemptions": sum(preemptions),
         "seconds": round(time.monotonic() - start),
     }
     print(json.dumps(figures, indent=2))
