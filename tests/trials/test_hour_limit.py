@@ -11,15 +11,17 @@ from algoray.scoring.rank.forecast import Attempt, Forecast
 from algoray.scoring.rank.outlook import published_prior
 from algoray.trials.sweep.capped import CappedChooser, Hours, Subject
 from algoray.trials.sweep.pruning import PlannedTrial
-from tests.submitting import submission
+from tests.submitting import notes, submission
 
 HERE = {"in_process": True, "quiet": True, "seed": 0}
-# Each step takes a while, and leaves a line.
-COUNTED = """
+LIMIT_S = 5
+# Each step is noted. Under a limit two steps outlast it, so that it stops a trial halfway.
+COUNTED = f"""
 @before("update_params")
-def count(**_):
-    time.sleep(0.03)
-    print(file=open({path!r}, "a"))
+def count(global_step, **_):
+    note(global_step)
+    outlasts = global_step in (3, 7) and (NOTES / "limited").exists()
+    time.sleep({LIMIT_S + 2} if outlasts else 0.03)
 """
 
 
@@ -58,27 +60,32 @@ def test_each_result_changes_what_comes_next():
 
 @pytest.mark.slow
 def test_a_sweep_that_its_limit_stops_twice_ends_with_the_trials_of_an_unlimited_one(tmp_path):
-    steps = tmp_path / "steps"
-    path = submission(tmp_path / "code", "pytorch_sharded", COUNTED.format(path=str(steps)))
-    tiny = {"size": "tiny", "synthetic": True, "step_hint": 12, "resume": True, **HERE}
+    path = submission(tmp_path / "code", "pytorch_sharded", COUNTED)
+    # With two studies no trial races another's time, so noise on the clock decides no ending.
+    options = {"studies": 2, "size": "tiny", "synthetic": True, "step_hint": 12, "resume": True}
 
     def sweep(out, **more):
-        return algoray.sweep("ogbg criteo1tb", "pytorch", path, out=tmp_path / out, **tiny, **more)
+        where = {"out": tmp_path / out, **HERE}
+        return algoray.sweep("ogbg criteo1tb", "pytorch", path, **where, **options, **more)
 
     def outcomes(found):
         return [(t.workload, t.config["seed"], t.status, t.steps, t.weights_digest) for t in found]
 
-    whole, all_steps = sweep("whole"), steps.read_text()
-    steps.unlink()
+    whole, all_steps = sweep("whole"), notes(path)
+    assert [trial.status for trial in whole.trials] == ["reached", "reached", "missed", "pruned"]
+    (limited := path.with_name("limited")).touch()
     for _ in range(2):
         usage = tmp_path.glob("parts/*/*/*/.sweep/usage.json")
         held_s = sum(json.loads(file.read_text())["device_s"] for file in usage)
-        stopped = sweep("parts", max_gpu_hours=(held_s + 0.6) / 3600)
+        stopped = sweep("parts", max_gpu_hours=(held_s + LIMIT_S) / 3600)
         assert stopped.stopped_by == "--max-gpu-hours"
-        assert sum(each.trials for each in stopped.left_out) == 6 - len(stopped.trials) > 0
+        assert sum(each.trials for each in stopped.left_out) == 4 - len(stopped.trials)
+        assert "criteo1tb" not in [trial.workload for trial in stopped.trials]
+    limited.unlink()
     resumed = sweep("parts", max_gpu_hours=1)
     assert (resumed.stopped_by, resumed.left_out) == (None, [])
-    assert outcomes(resumed.trials) == outcomes(whole.trials) and steps.read_text() == all_steps
+    assert outcomes(resumed.trials) == outcomes(whole.trials)
+    assert sorted(notes(path)) == sorted(all_steps)
 
 
 def test_workloads_without_data_are_left_out_only_under_a_limit(tmp_path, capsys):
