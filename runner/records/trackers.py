@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from algoray.runner.errors import UsageError
 from algoray.runner.records import events
 from algoray.runner.records.histograms import Histogram
 
@@ -40,9 +41,15 @@ class WeightsAndBiases:
         import wandb
 
         project = os.environ.get("WANDB_PROJECT", "algoray")
-        self._run = wandb.init(
-            project=project, name=name, id=run_id, resume="allow", dir=folder, config=dict(config)
-        )
+        try:
+            self._run = wandb.init(
+                project=project, name=name, id=run_id, resume="allow", dir=folder, config={**config}
+            )
+        except wandb.Error as error:
+            raise UsageError(
+                f"Weights & Biases did not start on {socket.gethostname()}: {error}\n"
+                "Log in there, set WANDB_MODE=offline, or leave --wandb out."
+            ) from None
         # W&B's own step may never go back, but ours does at a resume.
         self._run.define_metric("*", step_metric="global_step")
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -158,6 +159,23 @@ def test_a_folder_name_that_is_not_utf8_holds_a_trial_but_not_for_wandb(tmp_path
     assert not out.exists()
     result = train("digits", "pytorch", out, **steps(3))
     assert result.steps == 3 and len(list(out.glob("*/*/*/*/result.json"))) == 1
+
+
+@pytest.mark.slow
+def test_wandb_without_a_login_says_so_and_shows_the_way(tmp_path):
+    flags = "run digits --framework pytorch --in-process --max-steps 1 --wandb"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    env |= {"NETRC": str(tmp_path / "netrc"), "HOME": str(tmp_path)}
+    with socket.socket() as refuses:
+        refuses.bind(("127.0.0.1", 0))
+        env["WANDB_BASE_URL"] = f"http://127.0.0.1:{refuses.getsockname()[1]}"
+        env["WANDB_ERROR_REPORTING"] = "false"
+        command = [sys.executable, "-m", "algoray", *flags.split()]
+        ended = subprocess.run(
+            command, cwd=tmp_path, env=env, input="", capture_output=True, text=True
+        )
+    assert ended.returncode and "Traceback" not in ended.stderr
+    assert "wandb login" in ended.stderr and "WANDB_MODE=offline" in ended.stderr
 
 
 SLOW_TO_SAVE = """

@@ -66,10 +66,10 @@ def test_one_failure_stops_nothing_and_a_resume_redoes_only_that(sweep):
 
 def test_a_time_limit_checkpoints_and_a_resume_goes_on_from_there(sweep):
     sweep(1, studies=1, name="warm")
-    stopped = sweep(400, studies=1, time_limit="1.5s", eval_period=0.5)
-    assert not stopped.trials and sweep.started() == [1, 400]
+    stopped = sweep(800, studies=1, time_limit="5s", eval_period=0.5)
+    assert not stopped.trials and sweep.started() == [1, 800]
     assert [row["status"] for row in stopped.table] == ["unfinished"]
-    (trial,) = sweep(400, studies=1, eval_period=0.5, resume=True).trials
+    (trial,) = sweep(800, studies=1, eval_period=0.5, resume=True).trials
     assert (trial.status, trial.preemption_count) == ("reached", 1)
     assert not Path(trial.config["submission"]).with_name("notes_0.jsonl").exists()
 
@@ -192,7 +192,7 @@ def test_an_overwrite_that_is_stopped_leaves_no_old_trial_for_a_resume_to_find(t
     path = submission(tmp_path, "idle", 'before("update_params")(lambda **_: time.sleep(0.02))')
     algoray.sweep("digits mnist", "pytorch", path, max_steps=1, **options)
     stopped = algoray.sweep(
-        "digits mnist", "pytorch", path, overwrite=True, max_gpu_hours=1.5 / 3600, **options
+        "digits mnist", "pytorch", path, overwrite=True, max_gpu_hours=4 / 3600, **options
     )
     assert stopped.stopped_by and not list(tmp_path.rglob("result.json"))
     # Nor do the old trials' hours count, on the workload that it never got to.
