@@ -48,7 +48,7 @@ class WeightsAndBiases:
         except wandb.Error as error:
             raise UsageError(
                 f"Weights & Biases did not start on {socket.gethostname()}: {error}\n"
-                "Log in there, set WANDB_MODE=offline, or leave --wandb out."
+                "Log in there, set WANDB_MODE=offline, or leave --wandb out; then add --resume."
             ) from None
         # W&B's own step may never go back, but ours does at a resume.
         self._run.define_metric("*", step_metric="global_step")
